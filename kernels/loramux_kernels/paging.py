@@ -42,10 +42,6 @@ class PagedAdapters:
     def read(self, slots: Tensor, entries: Tensor | int, rows: Tensor, width: int) -> Tensor:
         """Copy out `rows`, which must exist. The indices broadcast; the result is [..., width]."""
         first_lines = self.descriptors[slots, entries, 0] + rows * self.lines_per_row(width)
-        return self.read_at(slots, first_lines, width)
-
-    def read_at(self, slots: Tensor, first_lines: Tensor, width: int) -> Tensor:
-        """The same for the rows that start at `first_lines`."""
         steps = torch.arange(self.lines_per_row(width), device=first_lines.device)
         lines = self.locate(slots[..., None], first_lines[..., None] + steps)
         found = self.lines.index_select(0, lines.flatten())

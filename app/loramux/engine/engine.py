@@ -94,7 +94,7 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Launch the next step, and return what the last one produced."""
-        with torch.no_grad(), _selecting(self.device):
+        with torch.inference_mode(), _selecting(self.device):
             self._adapters.update()
             step, outputs = self._scheduler.schedule()
             if step:

@@ -93,6 +93,7 @@ def follow(
     rendezvous = Rendezvous.join(address, host)
     with torch.no_grad():
         orders, shard = _start_shard(settings, description, tp_rank, chosen, rendezvous)
+    with torch.inference_mode():
         while True:
             match _broadcast(orders, 0):
                 case ("forward", plan):

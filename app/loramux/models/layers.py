@@ -125,9 +125,10 @@ class Linear(Adaptable):
         return self.finish(base, delta)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or len(x) == 1:
+        if not (x.is_cpu and 1 < len(x) <= 64):
             return functional.linear(x, self.weight, self.bias)
-        # This way round, MKL on an AMD EPYC took half the time for 4 rows, a fifth less for 16.
+        # This way round, MKL on an AMD EPYC took half the time for 4 rows and a fifth less for 16,
+        # but half as long again for 512.
         product = (self.weight @ x.T).T.contiguous()
         return product if self.bias is None else product.add_(self.bias)
 

@@ -1,6 +1,10 @@
 """The twins of the kernels that give each run of rows its own weights."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux_kernels.paging import PagedAdapters
@@ -17,88 +21,90 @@ from loramux_kernels.tiles import (
     Tiles,
 )
 
+_SHORT_TILE_ROWS = 4
+
 
 def lora_tile_rows(num_rows: int) -> int:
     # Each tile copies its adapter's weights out of the pool, so tall ones are cheaper here.
     return 128
 
 
-class _Group:
-    """Tiles of like height and rank, which run as one batched product."""
+class _Factors:
+    """Finds the factors that a work list needs. The indexing is numpy's, whose calls cost less."""
 
-    def __init__(self, table: Tensor, adapters: PagedAdapters) -> None:
-        offsets = torch.arange(int(table[:, NUM_ROWS].max()), device=table.device)
-        self.rows = table[:, FIRST_ROW, None] + offsets.minimum(table[:, NUM_ROWS, None] - 1)
-        """[tiles, height]. A short tile repeats its last row, so writing back needs no mask."""
+    def __init__(self, tiles: Tiles, adapters: PagedAdapters) -> None:
+        table = tiles.used().cpu().numpy()
+        self._table = table[table[:, START] == 0]  # the cuts by line are for a GPU's sake
         self._adapters = adapters
-        self._slots = table[:, SLOT, None]
-        self._experts = table[:, EXPERT, None]
+        slots, self._owners = np.unique(self._table[:, SLOT], return_inverse=True)
+        self._descriptors = adapters.descriptors[slots].cpu().numpy()
+        self._page_tables = adapters.page_tables[slots].cpu().numpy()
+        self._is_tall = self._table[:, NUM_ROWS] > _SHORT_TILE_ROWS
+        self._rows: dict[bytes, Tensor] = {}
 
-    def describe(self, entry: int, num_slices: int) -> tuple[Tensor, Tensor]:
-        """The first line and the rank of one factor of each slice: both [tiles, slices]."""
-        slices = torch.arange(entry, entry + 2 * num_slices, 2, device=self._slots.device)
-        entries = torch.add(slices, self._experts, alpha=2 * num_slices)
-        first_lines, lora_ranks = self._adapters.descriptors[self._slots, entries].unbind(2)
-        return first_lines, lora_ranks
+    @classmethod
+    def of(cls, tiles: LoraTiles, adapters: PagedAdapters) -> "_Factors":
+        memo = tiles.expand.memo
+        if "factors" not in memo:
+            memo["factors"] = cls(tiles.expand, adapters)
+        factors: _Factors = memo["factors"]
+        return factors
 
-    def read(self, row_lines: Tensor, width: int) -> Tensor:
-        """The rows that start at `row_lines`, [tiles, count], as float32 [tiles, count, width]."""
-        return self._adapters.read_at(self._slots, row_lines, width).float()
+    def read(self, entry: int, num_slices: int, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the tiles in groups of one rank and of like height, each for one batched product.
 
+        A group is its rows, [tiles * height], and its factors, float32 [tiles, rank, width].
+        """
+        adapters = self._adapters
+        entries = entry + 2 * num_slices * self._table[:, EXPERT]
+        first_lines, lora_ranks = self._descriptors[self._owners, entries].T
+        kinds = 2 * lora_ranks + self._is_tall
+        for kind in set(kinds.tolist()) - {0, 1}:
+            chosen, lora_rank = np.flatnonzero(kinds == kind), kind // 2
+            steps = np.arange(lora_rank * adapters.lines_per_row(width), dtype=np.int32)
+            lines = first_lines[chosen, None] + steps
+            indices = lines // adapters.lines_per_page
+            pages = self._page_tables[self._owners[chosen, None], indices]
+            lines = lines + (pages - indices).astype(np.int64) * adapters.lines_per_page
+            found = adapters.lines.index_select(0, self._on_device(lines))
+            yield self._rows_of(chosen), found.view(len(chosen), lora_rank, -1)[..., :width].float()
 
-def _groups(tiles: LoraTiles, adapters: PagedAdapters) -> list[_Group]:
-    if "groups" not in tiles.expand.memo:
-        table = tiles.expand.used()
-        table = table[table[:, START] == 0]  # the cuts by line are for a GPU's sake
-        slots, slot_indices = table[:, SLOT].unique(return_inverse=True)
-        # Tables count as very large ranks here, which only gives them a group of their own.
-        sizes = adapters.descriptors[slots, :, 1].amax(1)[slot_indices]
-        kinds = 2 * ((sizes + 7) // 8) + (table[:, NUM_ROWS] > 4)
-        groups = [_Group(table[kinds == kind], adapters) for kind in set(kinds.tolist()) - {0, 1}]
-        tiles.expand.memo["groups"] = groups
-    return list(tiles.expand.memo["groups"])
+    def _rows_of(self, chosen: NDArray[np.intp]) -> Tensor:
+        """A short tile repeats its last row, so that writing back needs no mask."""
+        key = chosen.tobytes()
+        if key not in self._rows:
+            table = self._table[chosen]
+            first_rows, num_rows = table[:, FIRST_ROW, None], table[:, NUM_ROWS, None]
+            offsets = np.minimum(np.arange(num_rows.max()), num_rows - 1)
+            self._rows[key] = self._on_device(first_rows + offsets)
+        return self._rows[key]
 
-
-def _row_lines(first_lines: Tensor, lora_ranks: Tensor, count: int, lines_per_row: int) -> Tensor:
-    """Where `count` rows of each factor start. Past its rank, a factor repeats its first row."""
-    ranks = torch.arange(count, device=first_lines.device)
-    rows = ranks * (ranks < lora_ranks[..., None])
-    return torch.add(first_lines[..., None], rows, alpha=lines_per_row)
+    def _on_device(self, indices: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(indices.ravel()).to(self._adapters.lines.device)
 
 
 def lora_shrink(
     x: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, num_slices: int
 ) -> Tensor:
-    low = x.new_zeros(len(x), num_slices, tiles.max_lora_rank, dtype=torch.float32)
-    for group in _groups(tiles, adapters):
-        first_lines, lora_ranks = group.describe(entry, num_slices)
-        if count := int(lora_ranks.max()):
-            lines = _row_lines(first_lines, lora_ranks, count, adapters.lines_per_row(x.shape[1]))
-            products = torch.bmm(x[group.rows].float(), group.read(lines.flatten(1), x.shape[1]).mT)
-            low[group.rows, :, :count] = products.unflatten(2, (num_slices, count))
-    return low[None]
+    factors, width = _Factors.of(tiles, adapters), x.shape[1]
+    low = x.new_zeros(1, len(x), num_slices, tiles.max_lora_rank, dtype=torch.float32)
+    for index in range(num_slices):
+        for rows, a in factors.read(entry + 2 * index, num_slices, width):
+            inputs = x.index_select(0, rows).view(len(a), -1, width).float()
+            products = torch.bmm(inputs, a.mT).flatten(0, 1)
+            low[0, :, index, : a.shape[1]].index_copy_(0, rows, products)
+    return low
 
 
 def lora_expand(
     low: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
 ) -> Tensor:
-    delta = adapters.lines.new_zeros(low.shape[1], sum(widths))
-    for group in _groups(tiles, adapters):
-        first_lines, lora_ranks = group.describe(entry + 1, len(widths))
-        count = int(lora_ranks.max())
-        if count == 0:
-            continue
-        in_rank = torch.arange(count, device=low.device) < lora_ranks[:, None, :, None]
-        own_low = low[:, group.rows, :, :count].sum(0).where(in_rank, 0)
-        slices = []
-        for width, slice_low, lines, ranks in zip(
-            widths, own_low.unbind(2), first_lines.unbind(1), lora_ranks.unbind(1), strict=True
-        ):
-            b = group.read(_row_lines(lines, ranks, count, adapters.lines_per_row(width)), width)
-            slices.append(torch.bmm(slice_low, b))
-            if not ranks.all():  # an absent factor was read from whatever lay there
-                slices[-1][ranks == 0] = 0
-        delta[group.rows] = torch.cat(slices, dim=2).to(delta.dtype)
+    factors, low = _Factors.of(tiles, adapters), low.sum(0)
+    delta = adapters.lines.new_zeros(len(low), sum(widths))
+    for index, columns in enumerate(delta.split(widths, dim=1)):
+        for rows, b in factors.read(entry + 2 * index + 1, len(widths), widths[index]):
+            inputs = low[:, index, : b.shape[1]].index_select(0, rows).view(len(b), -1, b.shape[1])
+            columns.index_copy_(0, rows, torch.bmm(inputs, b).flatten(0, 1).to(delta.dtype))
     return delta
 
 

@@ -1,10 +1,13 @@
 """The helper process that reads adapters for a GPU's shard."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -63,9 +66,20 @@ def test_other_processes_store_the_same_versions_or_name_the_cause(forks, base, 
     assert there.versions == here.versions
 
 
-def test_a_crash_fails_one_call_and_a_dead_helper_is_replaced(forks):
-    with pytest.raises(UnavailableError, match="died"):
-        forks.call(os._exit, 1)
-    forks._helper.kill()
-    forks._helper.wait()
-    assert forks.call(os.getppid) == forks._helper.pid
+def test_a_crash_fails_one_call_and_dead_processes_are_replaced():
+    with closing(ForkServer()) as forks:
+        with pytest.raises(UnavailableError, match="died"):
+            forks.call(os._exit, 1)
+        child = psutil.Process(forks.call(os.getpid))
+        assert forks.call(os.getpid) == child.pid
+        child.kill()
+        child.wait()
+        forks._helper.kill()
+        forks._helper.wait()
+        assert forks.call(os.getppid) == forks._helper.pid
+        child = psutil.Process(forks.call(os.getpid))
+    deadline_s = time.monotonic() + 30
+    with suppress(psutil.NoSuchProcess):
+        while child.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline_s, "a child outlived its server"
+            time.sleep(0.01)

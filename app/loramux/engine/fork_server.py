@@ -2,7 +2,7 @@
 
 Reading and packing an adapter makes thousands of small calls. In threads beside a GPU's loop they
 fought it for the GIL, and doubled the p99 gap between tokens on an H100. So a GPU's shard keeps one
-helper process, which has imported torch and forks a child for each call.
+helper process, which has imported torch, and forks a child whenever a call finds none idle.
 """
 
 import importlib
@@ -14,6 +14,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,21 +38,27 @@ class ForkServer:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._idle: list[socket.socket] = []
         self._start()
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """Return or raise what `function` does in a child. Everything must pickle."""
         try:
-            with self._connect() as child:
+            with ExitStack() as on_failure:
+                child = on_failure.enter_context(self._take_idle() or self._fork())
                 _send(child, (function, arguments))
                 result, error = _receive(child)
+                on_failure.pop_all()
         except (OSError, EOFError) as cause:
             raise UnavailableError(f"The process that read the adapter died: {cause}") from None
+        self._idle.append(child)
         if error:
             raise error
         return result  # type: ignore[no-any-return]
 
     def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
         self._requests.close()
         self._helper.kill()
         self._helper.wait()
@@ -66,7 +74,16 @@ class ForkServer:
                 start_new_session=True,  # out of reach of Ctrl-C; it ends when its socket closes
             )
 
-    def _connect(self) -> socket.socket:
+    def _take_idle(self) -> socket.socket | None:
+        with self._lock:
+            while self._idle:
+                child = self._idle.pop()
+                if not wait([child], timeout=0):  # only its death makes an idle child readable
+                    return child
+                child.close()
+        return None
+
+    def _fork(self) -> socket.socket:
         """Ask the helper for a child, and return a socket to it."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
@@ -90,13 +107,14 @@ def serve(descriptor: int) -> None:
             if os.fork() == 0:
                 try:
                     requests.close()
-                    _answer(caller)
+                    caller.setblocking(True)
+                    while True:  # until the socket closes
+                        _answer(caller)
                 finally:
                     os._exit(0)
 
 
 def _answer(caller: socket.socket) -> None:
-    caller.setblocking(True)
     function, arguments = _receive(caller)
     try:
         answer = function(*arguments), None

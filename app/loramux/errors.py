@@ -1,9 +1,12 @@
 """The errors that loramux raises on purpose. Each message names the cause."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from pydantic import ValidationError
+
+_LONGEST_QUOTE = 100
 
 
 class LoramuxError(Exception):
@@ -100,6 +103,15 @@ class OverloadedError(LoramuxError):
         self.retry_after_s = retry_after_s
 
 
+@contextmanager
+def naming_adapter(name: str) -> Iterator[None]:
+    """Say which adapter an `AdapterError` is about, since its files do not know their name."""
+    try:
+        yield
+    except AdapterError as error:
+        raise type(error)(f"Adapter {name!r}: {error.message}", error.param) from None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about an unknown name: the nearest known one, if any is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
@@ -109,8 +121,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def explain(error: ValidationError, known: Iterable[str]) -> tuple[str, str | None]:
     """Turn pydantic's first complaint into one sentence, and the field that it concerns."""
     first = error.errors()[0]
-    field = ".".join(str(part) for part in first["loc"])
+    parts = [str(part)[:_LONGEST_QUOTE] for part in first["loc"]]
+    field = ".".join(parts)
     if first["type"] == "extra_forbidden":
-        return f"Unknown name {field!r}{suggest(field, known)}", field
+        return f"Unknown name {field!r}{suggest(parts[-1], known)}", field
     reason = first["msg"].removeprefix("Value error, ")
     return (f"{field}: {reason}", field) if field else (reason, None)

@@ -195,3 +195,11 @@ def test_added_tokens_without_their_tokenizer_are_refused(server, tmp_path):
     (tmp_path / "added_tokens.json").write_text('{"<new>": 300}')
     with pytest.raises(AdapterError, match="<new>"):
         server.tokenizer.for_adapter(str(tmp_path))
+
+
+def test_a_renderer_that_was_killed_while_idle_fails_no_request():
+    assert chat_template.render_untrusted("a", {}) == "a"
+    for child in chat_template._idle_children:
+        child.kill()
+        child.wait()
+    assert chat_template.render_untrusted("b", {}) == "b"

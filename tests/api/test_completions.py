@@ -51,10 +51,23 @@ def test_usage_comes_last_and_only_if_asked(server):
     assert plain.text.endswith("data: [DONE]\n\n") and "usage" not in plain.text
     body["stream_options"] = {"include_usage": True}
     *chunks, last = read_events(server.http.post("/v1/completions", json=body))
-    assert last["choices"] == []
+    assert last["choices"] == [] and all(chunk["usage"] is None for chunk in chunks)
     assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (5, 6)
     ends = [c["choices"][0]["index"] for c in chunks if c["choices"][0]["finish_reason"]]
     assert sorted(ends) == [0, 1]
+
+
+def test_streams_and_echoes_fit_the_clients_types_but_for_those_two_nulls(server):
+    body = {"prompt": PROMPT, "max_tokens": 30, "ignore_eos": True, "echo": True, "logprobs": 2}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, usage = read_events(server.http.post("/v1/completions", json=body))
+    scores = chunks[0]["choices"][0]["logprobs"]
+    assert scores["token_logprobs"].pop(0) is scores["top_logprobs"].pop(0) is None
+    for chunk in chunks[:-1]:
+        assert chunk["choices"][0]["finish_reason"] is None
+        chunk["choices"][0]["finish_reason"] = "length"
+    for chunk in [*chunks, usage]:
+        openai.types.Completion.model_validate(chunk, strict=True)
 
 
 def test_choices_are_ordered_by_prompt_and_then_by_sample(server):
@@ -122,7 +135,8 @@ def test_a_disconnect_frees_the_request(server, stream, steps):
     server.allow_steps(steps)
     body = orjson.dumps({"prompt": PROMPT, "max_tokens": 400, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
+        head += f"content-length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
         state = "num_running" if steps else "num_waiting"
         wait_for(lambda: server.status()["replicas"][0][state] == 1)

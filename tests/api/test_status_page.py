@@ -274,3 +274,8 @@ def test_broken_stream_keeps_its_text_and_does_not_pass_for_whole(page, server, 
     ask(page, "hello", max_tokens=5)
     expect(slots(page, "answers", "error").first).to_contain_text(message)
     expect(slots(page, "answers", "output").first).to_have_text("Half")
+
+
+@pytest.mark.parametrize("path", ["/", "/static/main.js"])
+def test_a_browser_asks_again_before_it_reuses_the_pages_files(server, path):
+    assert server.http.get(path).headers["cache-control"] == "no-cache"

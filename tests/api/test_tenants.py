@@ -214,7 +214,11 @@ def test_the_store_may_not_lie_where_tenants_can_load_from(shop, tmp_path):
     [
         ({"origin": "http://localhost:1", "host": "localhost:1"}, 200),
         ({"sec-fetch-site": "same-origin"}, 200),
-        ({"host": "server.example"}, 200),
+        ({"host": "192.0.2.7:8000"}, 200),
+        ({"host": "[::1]:8000"}, 200),
+        ({"host": "rebound.example:8000"}, 403),
+        ({"host": "localhost.rebound.example"}, 403),
+        ({"host": "[::1"}, 403),
         ({"origin": "https://other.example"}, 403),
         ({"origin": "null"}, 403),
         ({"sec-fetch-site": "cross-site"}, 403),
@@ -222,6 +226,14 @@ def test_the_store_may_not_lie_where_tenants_can_load_from(shop, tmp_path):
     ],
 )
 def test_an_open_server_refuses_other_sites(server, headers, status):
-    assert (
-        server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).status_code == status
-    )
+    for route in ("/v1/adapters", "/v1/status"):
+        assert server.http.get(route, headers=headers).status_code == status
+    assert server.http.get("/health", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "settings", [{"allow_open_access": True}, {"tenants": {"a": {"keys": ["k"]}}}]
+)
+def test_a_server_that_is_meant_to_be_reached_answers_at_any_name(settings):
+    headers = {"host": "loramux.example", "authorization": "Bearer k"}
+    assert Keys(Settings.parse(settings)).identify(headers) in ("default", "a")

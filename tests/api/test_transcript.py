@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
 from loramux import RequestError, SamplingParams
-from loramux.api.tokenizer import Tokenizer, Vocabulary
+from loramux.api.tokenizer import Tokenizer
 from loramux.api.transcript import Transcript
+from loramux.api.vocabulary import Vocabulary
 from loramux.engine.messages import Output
 
 END = 256

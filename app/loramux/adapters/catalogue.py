@@ -11,7 +11,7 @@ from loramux.adapters.sources import FolderSource, Source
 from loramux.adapters.store import AdapterStore, StoredVersion, Vet
 from loramux.engine.fork_server import ForkServer
 from loramux.engine.messages import AdapterRef
-from loramux.errors import AdapterError, UnknownAdapterError, suggest
+from loramux.errors import UnknownAdapterError, naming_adapter, suggest
 from loramux.models.checkpoint import Checkpoint
 
 _MOST_THREADS = 16
@@ -44,7 +44,7 @@ class Catalogue:
         """Point every name at its source's content, or on an error none; list unused versions."""
 
         def put_one(name: str) -> str:
-            try:
+            with naming_adapter(name):
                 # Threads would spend most of their time queueing for the GIL.
                 if self._forks and len(sources) > 1 and isinstance(sources[name], FolderSource):
                     stored = self._forks.call(_put, self._open_store, sources[name])
@@ -52,8 +52,6 @@ class Catalogue:
                     stored = self._store.put(sources[name])
                 # Here and not in the store, since a child would have to load the base's tokenizer.
                 self._vet(Path(self._store.ref(stored.version).location), stored.summary.vocab_size)
-            except AdapterError as error:
-                raise type(error)(f"Adapter {name!r}: {error}", error.param) from None
             return stored.version
 
         for name in sources:

@@ -8,7 +8,7 @@ from loramux.adapters.access import SourcePolicy
 from loramux.adapters.sources import Source
 from loramux.adapters.store import AdapterStore
 from loramux.config import Settings
-from loramux.errors import AdapterError, UnknownAdapterError
+from loramux.errors import UnknownAdapterError, naming_adapter
 from loramux.routing.registry import check_new_name
 from loramux.routing.router import AdapterInfo, Router
 from loramux.routing.tasks import Tasks
@@ -50,12 +50,10 @@ class Admin:
         """Register or swap `name` for the whole fleet. A refusal leaves the name as it was."""
         check_new_name(self._settings, name)
         examine = self._store.check if dry_run else self._store.put
-        try:
+        with naming_adapter(name):
             stored = await asyncio.get_running_loop().run_in_executor(
                 self._copiers, examine, source
             )
-        except AdapterError as error:
-            raise type(error)(f"Adapter {name!r}: {error.message}", error.param) from None
         if dry_run:
             return AdapterInfo(
                 name=name,

@@ -6,10 +6,12 @@ An adapter's is anybody's, so it runs in a child process with limits on time and
 is this file run as a script, which is why it imports nothing from loramux.
 """
 
+import contextlib
 import functools
 import json
 import resource
 import selectors
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -42,11 +44,7 @@ def render_untrusted(
 ) -> str:
     """Like `render`, in a child process that is killed at the time limit."""
     question = json.dumps([template, variables]).encode() + b"\n"
-    try:
-        child = _idle_children.pop()
-    except IndexError:
-        command = [sys.executable, "-P", __file__]
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    child = _take_child()
     assert child.stdin and child.stdout
     try:
         child.stdin.write(question)
@@ -66,6 +64,15 @@ def render_untrusted(
     if failure is not None:
         raise jinja2.TemplateError(failure)
     return str(text)
+
+
+def _take_child() -> subprocess.Popen[bytes]:
+    with contextlib.suppress(IndexError):
+        while (child := _idle_children.pop()).poll() is not None:
+            child.communicate()  # it was killed while idle; this closes its pipes
+        return child
+    command = [sys.executable, "-P", __file__]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 class _GenerationBlock(Extension):
@@ -102,6 +109,7 @@ def _answer_parent() -> None:
     if sys.platform == "linux":  # macOS refuses the limit
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_REAL, 2 * TIME_LIMIT_S)  # in case the parent dies meanwhile
         try:
             text = render(*json.loads(line))
             if len(text) > MAX_RENDERED_CHARACTERS:
@@ -109,6 +117,7 @@ def _answer_parent() -> None:
             answer = [text, None]
         except jinja2.TemplateError as error:
             answer = [None, str(error)]
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps(answer), flush=True)
 
 

@@ -8,6 +8,7 @@ async with gateway.open(tenant, "sql") as model:           # name -> version -> 
 
 import asyncio
 import contextlib
+import dataclasses
 import operator
 import time
 import uuid
@@ -22,7 +23,7 @@ from loramux.api.generation import Generation, Job, Model
 from loramux.api.tokenizer import Tokenizer
 from loramux.api.tokenizer_cache import TokenizerCache
 from loramux.config import Settings
-from loramux.errors import DeadlineError, RequestError
+from loramux.errors import DeadlineError, RequestError, TooLargeError
 from loramux.routing.engine_client import Connect, EngineClient
 from loramux.routing.router import Router
 from loramux.routing.router_client import RouterClient
@@ -113,24 +114,15 @@ class Gateway:
         return await self.encode(model, text, add_special_tokens=False)
 
     def generate(self, model: Model, job: Job) -> Generation:
-        if len(job.prompts) * job.n > limits.MAX_SEQUENCES:
-            raise RequestError(f"A request has at most {limits.MAX_SEQUENCES} sequences", "n")
         if job.grammar and job.params.min_tokens:
             raise RequestError(
                 "min_tokens cannot be honoured with response_format or a forced tool call, where "
                 "the grammar decides when the output ends",
                 "min_tokens",
             )
-        for prompt in job.prompts:  # the engine would say so too, but only after the queue
-            if not prompt:
-                raise RequestError("The prompt is empty", "prompt")
-            if len(prompt) > model.max_model_len:
-                raise RequestError(
-                    f"The prompt has {len(prompt)} tokens, and the context holds "
-                    f"{model.max_model_len} (max_model_len)",
-                    "prompt",
-                )
-        return Generation(model, job, self._router_client, self._engine)
+        for prompt in job.prompts:
+            model.check_fits(prompt)
+        return Generation(model, _within_limit(job, model), self._router_client, self._engine)
 
     def _engine(self, replica: str) -> EngineClient:
         if replica not in self._engines:
@@ -144,3 +136,22 @@ class Gateway:
         finally:
             del self._engines[replica]
         await self.router.suspend(replica)  # even if no request was on it, /health must know
+
+
+def _within_limit(job: Job, model: Model) -> Job:
+    """Refuse a job that could pass `MAX_TOKENS`. One without `max_tokens` ends there instead."""
+    params = job.params
+    prompt_cost = job.n * sum(map(len, job.prompts)) * (1 + (params.prompt_logprobs or 0))
+    step_cost = job.n * len(job.prompts) * (1 + (params.logprobs or 0))
+    allowed = (limits.MAX_TOKENS - prompt_cost) // step_cost
+    room = model.max_model_len - min(map(len, job.prompts))
+    wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
+    if min(wanted, room) > allowed:  # past the room, the engine has the better message
+        raise TooLargeError(
+            f"The request could take {prompt_cost + step_cost * min(wanted, room)} tokens, "
+            f"counting every sequence and each alternative in logprobs, and the limit is "
+            f"{limits.MAX_TOKENS}. Split it, or lower n, max_tokens or the logprobs"
+        )
+    if params.max_tokens is None and allowed < room:
+        return dataclasses.replace(job, params=params.model_copy(update={"max_tokens": allowed}))
+    return job

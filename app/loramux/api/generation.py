@@ -12,7 +12,7 @@ from typing import Self
 from loramux.api.tokenizer import Tokenizer
 from loramux.api.transcript import Transcript
 from loramux.engine.messages import Output, Request
-from loramux.errors import DeadlineError, UnavailableError
+from loramux.errors import DeadlineError, RequestError, UnavailableError
 from loramux.results import Completion
 from loramux.routing.engine_client import EngineClient, ReplicaLostError
 from loramux.routing.messages import Lease, Ticket, Usage
@@ -57,6 +57,17 @@ class Model:
     @property
     def version(self) -> str | None:
         return self.lease.adapter.version if self.lease.adapter else None
+
+    def check_fits(self, prompt: list[int]) -> None:
+        """The engine would say so too, but only after the queue."""
+        if not prompt:
+            raise RequestError("The prompt is empty", "prompt")
+        if len(prompt) > self.max_model_len:
+            raise RequestError(
+                f"The prompt has {len(prompt)} tokens, and the context holds "
+                f"{self.max_model_len} (max_model_len)",
+                "prompt",
+            )
 
 
 class Generation:
@@ -179,6 +190,10 @@ class Generation:
                 await self._engine(replica).generate(request, receive)
             except ReplicaLostError:
                 usage.replica_lost = True
+                raise
+            except asyncio.CancelledError:
+                if not request.generated_token_ids:  # or prefills that are cut short would be free
+                    usage.prompt_tokens = len(request.prompt_token_ids)
                 raise
             finally:
                 if first_output_at is not None:

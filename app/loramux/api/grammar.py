@@ -22,7 +22,8 @@ def for_response_format(response_format: ResponseFormat | None) -> str | None:
 
 
 def for_schema(schema: Mapping[str, Any]) -> str:
-    return LLMatcher.grammar_from_lark(f"start: {_json_rule(schema, 'response_format')}")
+    (rule,) = _json_rules([schema], "response_format")
+    return LLMatcher.grammar_from_lark(f"start: {rule}")
 
 
 def for_tool_calls(functions: Sequence[Function], several: bool) -> str:
@@ -31,17 +32,22 @@ def for_tool_calls(functions: Sequence[Function], several: bool) -> str:
         'start: "[" call (", " call)* "]"' if several else 'start: "[" call "]"',
         "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
     ]
+    arguments = _json_rules([{"type": "object", **each.parameters} for each in functions], "tools")
     for index, function in enumerate(functions):
         # Each schema is a rule of its own, so that its `$ref`s still start from its own root.
         opening = json.dumps(f'{{"name": "{function.name}", "arguments": ', ensure_ascii=False)
-        schema = {"type": "object", **function.parameters}
         rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: {_json_rule(schema, 'tools')}")
+        rules.append(f"arguments_{index}: {arguments[index]}")
     return LLMatcher.grammar_from_lark("\n".join(rules))
 
 
-def _json_rule(schema: Mapping[str, Any], param: str) -> str:
-    text = json.dumps({"x-guidance": _LAYOUT, **schema})
-    if len(text) > limits.MAX_SCHEMA_BYTES:
-        raise RequestError(f"A schema has at most {limits.MAX_SCHEMA_BYTES} bytes", param)
-    return f"%json {text}"
+def _json_rules(schemas: Sequence[Mapping[str, Any]], param: str) -> list[str]:
+    rules, num_bytes = [], 0
+    for schema in schemas:
+        text = json.dumps({"x-guidance": _LAYOUT, **schema})
+        num_bytes += len(text)
+        if num_bytes > limits.MAX_SCHEMA_BYTES:
+            message = f"A request's schemas have at most {limits.MAX_SCHEMA_BYTES} bytes together"
+            raise RequestError(message, param)
+        rules.append(f"%json {text}")
+    return rules

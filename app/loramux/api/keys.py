@@ -45,17 +45,16 @@ class Keys:
     def _refuse_other_sites(self, headers: Mapping[str, str]) -> None:
         """Any web page can make its visitor's browser call a server on the visitor's machine."""
         origin, site = headers.get("origin"), headers.get("sec-fetch-site")
-        if origin is None and site is None:
-            return  # not a browser
         host = headers.get("host", "")
         same_origin = origin is None or origin.partition("://")[2] == host
         if not same_origin or site not in (None, "same-origin", "none"):
             raise ForbiddenError("A server without API keys refuses requests from other sites")
-        # A page can also point its own host name at this machine, and so pass for the same origin.
-        if not self._settings.allow_open_access and not _names_this_machine(host):
+        # A page can also point its own host name at this machine. It then passes for the same
+        # origin, and its GETs carry neither header above, so they look like any other client's.
+        if not self._settings.allow_open_access and _could_be_rebound(host):
             raise ForbiddenError(
-                "A server without API keys answers browsers at a loopback address only, unless "
-                "allow_open_access is set"
+                f"A server without API keys answers at localhost or an IP address, not at "
+                f"{host[:100]!r}. Configure tenants, or set allow_open_access"
             )
 
 
@@ -66,11 +65,14 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def _names_this_machine(host_and_port: str) -> bool:
+def _could_be_rebound(host_and_port: str) -> bool:
+    """Whether this is a name whose address somebody's DNS decides."""
     try:
-        return is_loopback(urlsplit(f"//{host_and_port}").hostname or "")
+        if (host := urlsplit(f"//{host_and_port}").hostname) not in (None, "localhost"):
+            ipaddress.ip_address(host)
     except ValueError:
-        return False
+        return True
+    return False
 
 
 def _digest(key: str) -> bytes:

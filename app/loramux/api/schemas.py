@@ -1,7 +1,7 @@
 """The bodies of OpenAI's two generation routes. A field that is not here gets a 400."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -15,9 +15,15 @@ from pydantic import (
 )
 
 from loramux.api import limits
-from loramux.sampling import MAX_LOGPROBS, SamplingParams
+from loramux.sampling import MAX_LOGPROBS, MAX_STOP_STRINGS, SamplingParams
 
+_Item = TypeVar("_Item")
 _Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list that is refused at its first bad item, where pydantic would list a million faults."""
+Reference = Annotated[str, Field(max_length=limits.MAX_REFERENCE_LENGTH)]
+StopStrings = Annotated[Items[str], Field(max_length=MAX_STOP_STRINGS)]
 
 
 class Body(BaseModel):
@@ -30,7 +36,14 @@ class Body(BaseModel):
     def _drop_nulls(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        _check_count(values, limits.MAX_FIELDS)
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_count(values: object, limit: int) -> None:
+    """pydantic counts a mapping's entries only after it has validated them all."""
+    if isinstance(values, dict) and len(values) > limit:
+        raise ValueError(f"An object has {len(values)} entries, and the limit is {limit}")
 
 
 class StreamOptions(Body):
@@ -59,7 +72,7 @@ class ResponseFormat(Body):
 class GenerationBody(Body):
     """What both routes take. `SamplingParams` checks the ranges of its fields."""
 
-    model: str | None = None
+    model: Reference | None = None
     n: int = Field(1, ge=1, le=limits.MAX_N)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -74,10 +87,10 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = Field({}, max_length=limits.MAX_BIASED_TOKENS)
+    logit_bias: dict[str, float] = {}
     seed: int | None = None
-    stop: list[str] | str | None = None
-    stop_token_ids: list[int] = Field([], max_length=limits.MAX_STOP_TOKENS)
+    stop: StopStrings | str | None = None
+    stop_token_ids: Items[int] = Field([], max_length=limits.MAX_STOP_TOKENS)
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
 
@@ -95,6 +108,13 @@ class GenerationBody(Body):
     service_tier: str = ""
     prompt_cache_key: str = ""
     prompt_cache_retention: str = ""
+    prompt_cache_options: dict[str, Any] = {}
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: object) -> object:
+        _check_count(biases, limits.MAX_BIASED_TOKENS)
+        return biases
 
     def sampling_params(self, **overrides: int | None) -> SamplingParams:
         given = {name: getattr(self, name, None) for name in SamplingParams.model_fields}
@@ -107,7 +127,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: list[StrictInt] | str | list[str] | list[list[StrictInt]]
+    prompt: Items[StrictInt] | str | Items[str] | Items[Items[StrictInt]]
     max_tokens: int | None = 16
     echo: bool = False
     logprobs: _Count | None = None
@@ -163,8 +183,8 @@ class Message(Body):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] = ""
-    tool_calls: list[ToolCall] = []
+    content: str | Items[dict[str, Any]] = ""
+    tool_calls: Items[ToolCall] = []
 
     @field_validator("content")
     @classmethod
@@ -173,7 +193,7 @@ class Message(Body):
             return content
         for part in content:
             if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f"only text parts are supported, not {part.get('type')!r}")
+                raise ValueError(f"only text parts are supported, not {part.get('type')!r:.100}")
         return "\n".join(part["text"] for part in content)
 
     def for_template(self) -> dict[str, Any]:
@@ -196,8 +216,8 @@ class Tool(Body):
 class Conversation(Body):
     """The fields that go into a chat template."""
 
-    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
-    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS)
+    messages: Items[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
+    tools: Items[Tool] = Field([], max_length=limits.MAX_TOOLS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -209,7 +229,7 @@ class ChatBody(GenerationBody, Conversation):
     top_logprobs: _Count = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import hashlib
 import json
 import uuid
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-import llguidance
-import tokenizers
 
 from loramux.adapters.files import local_folder
 from loramux.api import chat_template
-from loramux.errors import AdapterError, LoramuxError, ModelError, RequestError
+from loramux.api.vocabulary import AdapterVocabularies, Vocabulary, blaming_the_tokenizer
+from loramux.errors import AdapterError, ModelError, RequestError
 from loramux.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -37,46 +32,6 @@ _OVERLAID_FILES = (
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
 
 
-@contextlib.contextmanager
-def _blaming_the_tokenizer() -> Iterator[None]:
-    """An adapter's tokenizer.json can make Rust panic, and that is not even an `Exception`."""
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit, LoramuxError):
-        raise
-    except BaseException as error:
-        raise AdapterError(f"The model's tokenizer files cannot be used: {error}") from None
-
-
-class Vocabulary:
-    """A `tokenizers` pipeline, and what streaming needs to know about it."""
-
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        backend.no_truncation()  # trainers leave both switched on in the files that they save
-        backend.no_padding()
-        self.backend = backend
-        added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id in added if added[token_id].special)
-        self.anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
-        """Decoded ahead of a continuation, so that its first space is not taken for a prefix."""
-        self._anchor_length = len(backend.decode(self.anchor, skip_special_tokens=False))
-
-    def decode_continuation(self, token_ids: Sequence[int]) -> str:
-        """The text that `token_ids` add to other text, special tokens included."""
-        with _blaming_the_tokenizer():
-            text: str = self.backend.decode([*self.anchor, *token_ids], skip_special_tokens=False)
-        return text[self._anchor_length :]
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """One token's bytes, which may be part of a character. The first call takes a second."""
-        return self._bytes.decode_bytes([token_id])
-
-    @cached_property
-    def _bytes(self) -> llguidance.LLTokenizer:
-        with _blaming_the_tokenizer():
-            return llguidance.LLTokenizer(self.backend.to_str())
-
-
 @dataclass(frozen=True)
 class Tokenizer:
     """A vocabulary, chat templates and stop tokens. Safe to use from several threads."""
@@ -90,10 +45,7 @@ class Tokenizer:
     """The base model's, which the engine knows too."""
     adapter_stop_token_ids: frozenset[int] = frozenset()
     trusted_templates: bool = True
-    _shared: weakref.WeakValueDictionary[bytes, Vocabulary] = field(
-        default_factory=weakref.WeakValueDictionary, repr=False
-    )
-    """Adapters' vocabularies by content: most trainers save the same 10 MB with every adapter."""
+    _shared: AdapterVocabularies = field(default_factory=AdapterVocabularies, repr=False)
 
     @classmethod
     def load(cls, description: ModelDescription) -> Tokenizer:
@@ -110,7 +62,9 @@ class Tokenizer:
         except Exception as error:
             raise ModelError(f"The tokenizer in {folder} cannot be read: {error}") from None
         templates = _name_templates(loaded.chat_template)
-        return cls(vocabulary, templates, dict(loaded.special_tokens_map), stop_token_ids)
+        special_tokens = dict(loaded.special_tokens_map)
+        shared = AdapterVocabularies(vocabulary, folder / "tokenizer.json")
+        return cls(vocabulary, templates, special_tokens, stop_token_ids, _shared=shared)
 
     def for_adapter(self, location: str) -> Tokenizer:
         """Lay over this tokenizer whatever an adapter's folder or URL holds of one.
@@ -123,12 +77,12 @@ class Tokenizer:
                 files = {path.name: path.read_bytes() for path in paths}
         except OSError as error:
             raise AdapterError(f"The adapter's tokenizer files cannot be read: {error}") from None
-        with _blaming_the_tokenizer():
+        with blaming_the_tokenizer():
             return self._overlay(files) if files else self
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         backend = self.require_vocabulary().backend
-        with _blaming_the_tokenizer():
+        with blaming_the_tokenizer():
             try:
                 # Unlike `encode`, the batch form releases the GIL.
                 encodings = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -140,7 +94,7 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of `token_ids`, special tokens included."""
         backend = self.require_vocabulary().backend
-        with _blaming_the_tokenizer():
+        with blaming_the_tokenizer():
             return str(backend.decode(token_ids, skip_special_tokens=False))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
@@ -190,7 +144,7 @@ class Tokenizer:
         config = json.loads(files.get("tokenizer_config.json", b"{}"))
         vocabulary = self.vocabulary
         if "tokenizer.json" in files:
-            vocabulary = self._read_vocabulary(files["tokenizer.json"])
+            vocabulary = self._shared.read(files["tokenizer.json"])
         elif vocabulary:
             added = json.loads(files.get("added_tokens.json", b"{}"))
             listed = config.get("added_tokens_decoder") or {}
@@ -221,14 +175,6 @@ class Tokenizer:
             adapter_stop_token_ids=frozenset(stop_token_ids - self.stop_token_ids),
             trusted_templates=not templates or templates == self.templates,
         )
-
-    def _read_vocabulary(self, content: bytes) -> Vocabulary:
-        key = hashlib.sha256(content).digest()
-        vocabulary = self._shared.get(key)
-        if vocabulary is None:
-            backend = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-            vocabulary = self._shared[key] = Vocabulary(backend)
-        return vocabulary
 
 
 def vet_tokenizer_files(base: Callable[[], Tokenizer], folder: Path, vocab_size: int) -> None:

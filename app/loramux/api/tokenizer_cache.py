@@ -3,7 +3,8 @@
 import asyncio
 from collections import OrderedDict
 
-from loramux.api.tokenizer import Tokenizer, Vocabulary
+from loramux.api.tokenizer import Tokenizer
+from loramux.api.vocabulary import Vocabulary
 from loramux.engine.messages import AdapterRef
 from loramux.routing.tasks import Tasks
 

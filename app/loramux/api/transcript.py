@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from loramux.api.tokenizer import Tokenizer, Vocabulary
+from loramux.api.tokenizer import Tokenizer
+from loramux.api.vocabulary import Vocabulary
 from loramux.engine.messages import Output
 from loramux.results import Completion, FinishReason, TokenLogprobs
 from loramux.sampling import SamplingParams

@@ -10,7 +10,7 @@ from loramux.adapters.limits import MAX_ADAPTER_BYTES, MAX_COMPOSITION_PARTS
 from loramux.adapters.sources import Source, UploadSource
 from loramux.api import limits
 from loramux.api.routes.calls import Call, Caller, parse, takes
-from loramux.api.schemas import Body
+from loramux.api.schemas import Body, Items, Reference
 from loramux.errors import RequestError
 from loramux.routing.router import AdapterInfo
 
@@ -18,7 +18,7 @@ routes = APIRouter(prefix="/v1/adapters")
 
 
 class Part(Body):
-    adapter: str
+    adapter: Reference
     weight: float = 1.0
 
 
@@ -29,8 +29,8 @@ class UploadFields(Body):
 
 
 class AdapterBody(UploadFields):
-    source: str | None = None
-    compose: list[Part] = Field([], max_length=MAX_COMPOSITION_PARTS)
+    source: Reference | None = None
+    compose: Items[Part] = Field([], max_length=MAX_COMPOSITION_PARTS)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -1,5 +1,6 @@
 """The way in: who is calling, and the body, read within its limit."""
 
+import asyncio
 import uuid
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -16,6 +17,8 @@ from loramux.api.generation import Model
 from loramux.errors import ForbiddenError, RequestError, TooLargeError, explain
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+
+_SMALL_BODY_BYTES = 2**16  # parsed in less time than a thread would take to answer
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class Caller:
 
     async def read(self, schema: type[Parsed]) -> Parsed:
         """Parse the body as JSON, whatever its content type says."""
-        return parse(schema, await self.limited(limits.MAX_BODY_BYTES).body())
+        content = await self.limited(limits.MAX_BODY_BYTES).body()
+        if len(content) <= _SMALL_BODY_BYTES:
+            return parse(schema, content)
+        return await asyncio.to_thread(_parse_large, schema, content)
 
     def limited(self, max_bytes: int) -> Request:
         """The same request, whose body raises `TooLargeError` once past `max_bytes`."""
@@ -73,6 +79,16 @@ def parse(schema: type[Parsed], content: bytes | Mapping[str, Any]) -> Parsed:
         return schema.model_validate(content)
     except ValidationError as error:
         raise RequestError(*explain(error, schema.model_fields)) from None
+
+
+def _parse_large(schema: type[Parsed], content: bytes) -> Parsed:
+    # Those inside strings count too: each is about a token, or a value of a tool call's arguments.
+    if sum(content.count(mark) for mark in b",[{") > limits.MAX_BODY_VALUES:
+        raise TooLargeError(
+            f"The body has more than {limits.MAX_BODY_VALUES} values, counted by its commas and "
+            "opening brackets; split it into several requests"
+        )
+    return parse(schema, content)
 
 
 def takes(schema: type[BaseModel]) -> dict[str, Any]:

@@ -73,7 +73,8 @@ class _ChoiceWriter:
             "finish_reason": completion.finish_reason,
         }
         if self._is_first:
-            message["role"], self._is_first = "assistant", False
+            message.update(role="assistant", refusal=None)
+            self._is_first = False
         if self._reader:
             last = completion.finish_reason is not None
             message["content"] = self._reader.feed(completion.text, last)

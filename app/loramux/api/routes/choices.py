@@ -48,13 +48,15 @@ async def answer(
     writers: Sequence[WriteChoice],
 ) -> AsyncGenerator[bytes]:
     """Run `job`, yielding one JSON document or a stream of events."""
-    head = {
+    head: dict[str, Any] = {
         "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
         "object": kind.chunk if body.stream else kind.whole,
         "created": int(time.time()),
         "model": body.model or gateway.settings.base_name,
         "adapter_version": model.version,
     }
+    if body.stream_options.include_usage:
+        head["usage"] = None  # in every chunk but the last
 
     def choice(index: int, completion: Completion) -> dict[str, Any]:
         written = writers[index](completion)
@@ -67,7 +69,8 @@ async def answer(
         return b"".join([event({**head, "choices": [choice(*each)]}) for each in news])
 
     def write_whole(results: list[Completion], usage: dict[str, Any]) -> bytes:
-        choices = [choice(*each) for each in enumerate(results)]
+        # One at a time, since logprobs take ten times more memory as objects than as JSON.
+        choices = [orjson.Fragment(orjson.dumps(choice(*each))) for each in enumerate(results)]
         return orjson.dumps({**head, "choices": choices, "usage": usage})
 
     # Spelling out logprobs can take long enough to stall the other streams.

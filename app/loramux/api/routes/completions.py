@@ -33,9 +33,11 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
             raise RequestError("With echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
         params = body.sampling_params(prompt_logprobs=body.logprobs)
     async with call.open(body.model, body.deadline_s) as model:
-        # One by one, so that a large batch does not take every tokenising thread.
-        encode = call.gateway.encode
-        prompts = [await encode(model, each, body.add_special_tokens) for each in body.prompts]
+        # One by one: a large batch neither takes every thread, nor goes on past a bad prompt.
+        prompts = []
+        for given in body.prompts:
+            prompts.append(await call.gateway.encode(model, given, body.add_special_tokens))
+            model.check_fits(prompts[-1])
         writers = [
             _ChoiceWriter(model.tokenizer, body, given, prompt)
             for given, prompt in zip(body.prompts, prompts, strict=True)

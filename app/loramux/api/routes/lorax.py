@@ -12,7 +12,7 @@ from loramux.api import grammar, logprobs
 from loramux.api.generation import Generation, Job, Model
 from loramux.api.routes.calls import Call, Caller, takes
 from loramux.api.routes.replies import GeneratedResponse, event
-from loramux.api.schemas import Body
+from loramux.api.schemas import Body, Reference, StopStrings
 from loramux.errors import LoramuxError
 from loramux.results import TokenLogprobs
 from loramux.sampling import SamplingParams
@@ -26,7 +26,7 @@ class JsonFormat(Body):
 
 
 class Parameters(Body):
-    adapter_id: str = ""
+    adapter_id: Reference = ""
     adapter_source: Literal["hub", "local", "s3"] = "hub"
     do_sample: bool = False
     max_new_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -38,7 +38,7 @@ class Parameters(Body):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     seed: int | None = None
-    stop: tuple[str, ...] = ()
+    stop: StopStrings = Field(default=[])
     truncate: Annotated[int, Field(ge=1)] | None = None
     response_format: JsonFormat | None = None
     return_full_text: bool = False
@@ -181,7 +181,7 @@ class _Writer:
         transcript, options = self._transcript, self._body.parameters
         reason = "length"
         if transcript.finish_reason == "stop":
-            by_string = transcript.result().text.endswith(options.stop)
+            by_string = transcript.result().text.endswith(tuple(options.stop))
             reason = "stop_sequence" if by_string else "eos_token"
         return {
             "finish_reason": reason,

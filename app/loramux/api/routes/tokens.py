@@ -1,0 +1,63 @@
+"""`POST /tokenize` and `/detokenize`, as in vLLM."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Response
+from pydantic import Field, StrictInt
+
+from loramux.api import limits
+from loramux.api.routes.calls import Call, takes
+from loramux.api.routes.chat import encode_conversation
+from loramux.api.routes.replies import json_response
+from loramux.api.schemas import Body, Conversation, Items, Message, Reference
+from loramux.errors import RequestError
+
+routes = APIRouter()
+
+
+class TokenizeBody(Conversation):
+    model: Reference | None = None
+    prompt: str | None = None
+    messages: Items[Message] = Field([], max_length=limits.MAX_MESSAGES)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: Reference | None = None
+    tokens: Items[Annotated[StrictInt, Field(ge=0, lt=2**32)]]
+
+
+@routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
+async def tokenize(call: Call) -> Response:
+    body = await call.read(TokenizeBody)
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("Give either `prompt` or `messages`")
+    if body.messages and body.add_special_tokens:
+        raise RequestError("The chat template adds the special tokens", "add_special_tokens")
+    async with call.open(body.model) as model:
+        backend = model.tokenizer.require_vocabulary().backend
+        if body.prompt is None:
+            tokens = await encode_conversation(call.gateway, model, body, body.tools)
+        else:
+            add_special_tokens = body.add_special_tokens is not False
+            tokens = await call.gateway.encode(model, body.prompt, add_special_tokens)
+    spelled = None
+    if body.return_token_strs:
+        spelled = await asyncio.to_thread(lambda: [backend.id_to_token(each) for each in tokens])
+    content = {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens}
+    return json_response(content | {"token_strs": spelled})
+
+
+@routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
+async def detokenize(call: Call) -> dict[str, str]:
+    body = await call.read(DetokenizeBody)
+    async with call.open(body.model) as model:
+        backend = model.tokenizer.require_vocabulary().backend
+        if len(body.tokens) > model.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError("There are far more tokens than the context holds", "tokens")
+        for token_id in set(body.tokens):
+            if backend.id_to_token(token_id) is None:
+                raise RequestError(f"The vocabulary has no token {token_id}", "tokens")
+        return {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}

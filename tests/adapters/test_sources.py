@@ -40,7 +40,15 @@ def test_text_is_read_as_a_folder_unless_it_can_only_be_a_hub_id(tmp_path, monke
     assert parse_source("acme/sql").label == "hf://acme/sql"
     url = "hf://acme/sql@refs/pr/3/runs/7"
     assert parse_source(url) == HubSource(url, "acme/sql", "refs/pr/3", PurePosixPath("runs/7"))
-    for text in ("", "a\0", "ftp://acme/sql", "hf://acme", "hf://acme/sql/../other", "s3://"):
+    for text in (
+        "",
+        "a\0",
+        "ftp://acme/sql",
+        "hf://acme",
+        "hf://acme/sql/../other",
+        "s3://",
+        "hf://acme/sql@a%2F..%2Fb",
+    ):
         with pytest.raises(AdapterError, match="is not"):
             parse_source(text)
 
@@ -75,6 +83,11 @@ def test_uploaded_files_are_the_same_version_as_their_folder(prefix, open_store)
     upload[prefix + edits.WEIGHTS] = io.BytesIO(upload[prefix + edits.WEIGHTS])
     store = open_store()
     assert store.put(UploadSource(upload)).version == version_of(store, "trainer_checkpoint")
+
+
+def test_an_upload_with_two_spellings_of_one_path_is_refused(open_store):
+    with pytest.raises(AdapterError, match="the same path"):
+        open_store().put(UploadSource(contents("rank_1") | contents("rank_3", "./")))
 
 
 def test_an_upload_of_several_checkpoints_lists_them(open_store):
@@ -123,8 +136,53 @@ def test_s3_source(open_store, s3, bucket, monkeypatch):
     with pytest.raises(AdapterError, match="have one: checkpoint-5"):
         store.put(parse_source(f"{bucket}/run"))
     for url in (f"{bucket}/run/check", f"{bucket}-missing/run"):
-        with pytest.raises(AdapterError, match="there is no adapter_config"):
+        with pytest.raises(AdapterError, match="nothing is stored there"):
             store.put(parse_source(url))
+
+
+@pytest.mark.slow
+def test_s3_source_finds_its_files_past_the_first_page(open_store, s3, bucket):
+    s3.pipe({f"{bucket}/run/{index}.log": b"" for index in range(1000)})
+    s3.pipe(contents("rank_3", f"{bucket}/run/"))
+    store = open_store()
+    assert store.put(parse_source(f"{bucket}/run")).version == version_of(store, "rank_3")
+
+
+def test_an_s3_object_replaced_between_two_blocks_is_refused(s3, bucket, monkeypatch):
+    monkeypatch.setattr(storage, "_S3_BLOCK_BYTES", 100)
+    s3.pipe(contents("rank_3", f"{bucket}/"))
+    _, blocks = next(parse_source(bucket).read_files())
+    next(blocks)
+    s3.pipe(contents("rank_1", f"{bucket}/"))
+    with pytest.raises(AdapterError, match="changed while they were copied"):
+        next(blocks)
+
+
+@pytest.mark.parametrize(
+    ("operation", "code", "kind", "cause"),
+    [
+        ("list_objects_v2", "InvalidAccessKeyId", AdapterError, "S3 denies access"),
+        ("get_object", "AccessDenied", AdapterError, "S3 denies access"),
+        ("list_objects_v2", "InvalidBucketName", AdapterError, "S3 refuses it"),
+        ("get_object", "InternalError", UnavailableError, "cannot be read"),
+    ],
+)
+def test_only_an_s3_failure_that_may_pass_is_a_503(
+    open_store, s3, bucket, monkeypatch, operation, code, kind, cause
+):
+    from aiobotocore.client import AioBaseClient
+    from botocore import exceptions, xform_name
+
+    async def fail_one(client, name, parameters):
+        if xform_name(name) == operation:
+            raise exceptions.ClientError({"Error": {"Code": code, "Message": code}}, name)
+        return await call(client, name, parameters)
+
+    s3.pipe(contents("rank_3", f"{bucket}/"))
+    call = AioBaseClient._make_api_call
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", fail_one)
+    with pytest.raises(kind, match=f"{cause}.*{code}"):
+        open_store().put(parse_source(bucket))
 
 
 def test_s3_client_asks_the_metadata_address_only_when_told_to(s3, monkeypatch):
@@ -153,11 +211,15 @@ class Hub(BaseHTTPRequestHandler):
             commit = self.server.branches.get(parts[5] if parts[4:] else "main")
             if commit is None:
                 return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-            siblings = [{"rfilename": name} for name in commits[commit]]
+            siblings = [{"rfilename": name} for name in self.server.listing or commits[commit]]
             info = {"id": "acme/sql", "sha": commit, "siblings": siblings}
             return self.answer(200, body=json.dumps(info).encode())
         if parts[:3] == ["acme", "sql", "resolve"]:
-            body = commits[parts[3]]["/".join(parts[4:])]
+            if self.server.gated:
+                return self.answer(403, {"X-Error-Code": "GatedRepo"})
+            body = commits[parts[3]].get("/".join(parts[4:]))
+            if body is None:
+                return self.answer(404, {"X-Error-Code": "EntryNotFound"})
             headers = {"X-Repo-Commit": parts[3], "ETag": hashlib.sha256(body).hexdigest()}
             return self.answer(200, headers, body)
         return self.answer(404, {"X-Error-Code": "RepoNotFound"})
@@ -183,7 +245,7 @@ def hub(monkeypatch, tmp_path):
             "a" * 40: contents("trainer_checkpoint"),
             "b" * 40: contents("rank_3", "runs/7/"),
         }
-        server.requests, server.failures = [], {}
+        server.requests, server.failures, server.listing, server.gated = [], {}, None, False
         constants, endpoint = huggingface_hub.constants, f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -217,6 +279,19 @@ def test_hub_source_explains_what_is_missing(hub, open_store, url, cause):
         open_store().put(parse_source(url))
 
 
+def test_a_gated_repository_is_called_one(hub, open_store):
+    hub.gated = True
+    with pytest.raises(AdapterError, match="is gated"):
+        open_store().put(parse_source("acme/sql"))
+
+
+def test_a_listing_that_is_cut_short_loses_none_of_the_adapters_files(hub, open_store):
+    files = hub.commits["a" * 40] = contents("rank_3") | {"chat_template.jinja": b"{{ 1 }}"}
+    hub.listing = [*contents("rank_3"), *(f"checkpoint-{step}/log" for step in range(1000))]
+    store = open_store()
+    assert store.put(parse_source("acme/sql")).version == store.check(UploadSource(files)).version
+
+
 def test_hub_source_retries_and_then_gives_up(hub, open_store, monkeypatch):
     monkeypatch.setattr(hub_source, "_RETRY_DELAYS_S", (0, 0))
     store = open_store()
@@ -244,4 +319,6 @@ def test_hub_source_uses_the_cache_when_offline(hub, open_store, monkeypatch, tm
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     store = open_store()
     assert store.put(parse_source("acme/sql")).version == version_of(store, "rank_1")
+    with pytest.raises(AdapterError, match="HF_HUB_OFFLINE is set"):
+        store.put(parse_source("acme/sql@v2"))
     assert not hub.requests

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Any, Self
 from urllib.parse import unquote
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from loramux.adapters.files import (
+    ADAPTER_FILES,
     CONFIG,
     check_size,
     list_adapter_files,
@@ -22,9 +23,11 @@ from loramux.adapters.files import (
     select_from_tree,
 )
 from loramux.errors import AdapterError, LoramuxError, UnavailableError
+from loramux.progress import LateBar
 
 _TIMEOUT_S = 30
 _RETRY_DELAYS_S: tuple[float, ...] = (0.5, 2.0)
+_MOST_LISTED_FILES = 1000  # past this, or with none, the hub's listing may leave files out
 _URL = re.compile(
     r"hf://(?P<repository>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/pr/\d+|\w[^/]*))?"
@@ -44,7 +47,7 @@ class HubSource:
         """Read `hf://owner/repository[@revision][/subfolder]`; a slash in a revision is `%2F`."""
         found = _URL.fullmatch(url)
         subfolder = PurePosixPath(found["subfolder"] or "") if found else PurePosixPath()
-        if found is None or subfolder.is_absolute() or ".." in subfolder.parts:
+        if found is None or subfolder.is_absolute() or ".." in unquote(url).split("/"):
             raise AdapterError(
                 f"The source {url!r} is not hf://owner/repository[@revision][/subfolder]", "source"
             )
@@ -66,27 +69,34 @@ class HubSource:
         )
         commit = info.sha  # so that a push meanwhile cannot mix two adapters' files
         tree = [PurePosixPath(file.rfilename) for file in info.siblings or []]
-        paths = {}
-        for name in select_from_tree(tree, self.subfolder, self.label):
-            file = str(self.subfolder / name)
-            url = huggingface_hub.hf_hub_url(self.repository, file, revision=commit)
-            metadata = huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S)
-            check_size(name, metadata.size or 0)
-            paths[name] = Path(
-                huggingface_hub.hf_hub_download(
-                    self.repository, file, revision=commit, cache_dir=downloads
-                )
-            )
-        return paths
+        if not 0 < len(tree) <= _MOST_LISTED_FILES:
+            # Not the client's paged listing, which has no time-out.
+            for name in ADAPTER_FILES:
+                with suppress(hub_errors.EntryNotFoundError):
+                    self._measure(name, commit)
+                    tree.append(self.subfolder / name)
+        names = select_from_tree(tree, self.subfolder, self.label)
+        for name in names:
+            check_size(name, self._measure(name, commit))
+        return {name: self._get(name, revision=commit, cache_dir=downloads) for name in names}
+
+    def _measure(self, name: str, commit: str | None) -> int:
+        file = str(self.subfolder / name)
+        url = huggingface_hub.hf_hub_url(self.repository, file, revision=commit)
+        return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
+
+    def _get(self, name: str, **options: Any) -> Path:
+        file = str(self.subfolder / name)
+        return Path(
+            huggingface_hub.hf_hub_download(self.repository, file, tqdm_class=LateBar, **options)
+        )
 
     def _find_cached(self) -> dict[str, Path]:
-        config = huggingface_hub.hf_hub_download(
-            self.repository,
-            str(self.subfolder / CONFIG),
-            revision=self.revision,
-            local_files_only=True,
-        )
-        folder = Path(config).parent
+        try:
+            folder = self._get(CONFIG, revision=self.revision, local_files_only=True).parent
+        except hub_errors.LocalEntryNotFoundError:
+            cause = "HF_HUB_OFFLINE is set, and the hub's cache does not hold it"
+            raise refusal(self.label, cause, "Fetch it with `hf download` first") from None
         return {name: folder / name for name in list_adapter_files(folder, self.label)}
 
     def _fetch(self, downloads: str) -> dict[str, Path]:
@@ -108,6 +118,9 @@ class HubSource:
         except hub_errors.RevisionNotFoundError:
             cause = f"the repository has no revision {self.revision!r}"
             raise refusal(self.label, cause, "Give a branch, a tag or a commit") from None
+        except hub_errors.GatedRepoError:
+            remedy = "Accept its terms on the hub with the account of the server's HF_TOKEN"
+            raise refusal(self.label, "the repository is gated", remedy) from None
         except Exception as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (400, 401, 403, 404) or isinstance(error, hub_errors.HFValidationError):

@@ -1,11 +1,13 @@
 """The places that an adapter can come from. Each yields its files as blocks of bytes."""
 
+import errno
 import hashlib
 import io
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Protocol
@@ -27,7 +29,7 @@ from loramux.errors import AdapterError, ForbiddenError, UnavailableError
 
 Files = Iterator[tuple[str, Iterable[bytes]]]
 
-_S3_URL = re.compile(r"s3://[\w.-]+(/[^?]*)?")
+_S3_URL = re.compile(r"s3://[a-zA-Z0-9_.-]{1,255}(/[^?]*)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
@@ -99,8 +101,7 @@ class FolderSource:
         for name in names:
             yield name, self._read(self.folder / name)
         if self.fingerprint() != before:
-            cause = "its files changed while they were copied"
-            raise refusal(self.label, cause, "Try again once they are written")
+            raise _changed(self.label)
 
     def _read(self, path: Path) -> Iterator[bytes]:
         try:
@@ -130,22 +131,40 @@ class S3Source:
 
     def read_files(self) -> Files:
         storage = S3Storage(self.label)
-        try:
+        with self._explaining_failures():
             files = storage.files("")
-        except UnavailableError as error:
-            if isinstance(error.__cause__, PermissionError):
-                raise refusal(self.label, "S3 denies access", "Check the server's keys") from None
-            raise
-        folders = [] if CONFIG in files else storage.folders("")[-20:]
-        nested = [folder for folder in folders if CONFIG in storage.files(folder)]
+            folders = [] if CONFIG in files else storage.folders("")[-20:]
+            nested = [folder for folder in folders if CONFIG in storage.files(folder)]
+        if not files and not folders:
+            raise refusal(self.label, "nothing is stored there", "Check the bucket and the prefix")
         names = select_files(files, self.label, nested)
         for name in names:
             check_size(name, files[name].num_bytes)
         for name in names:
-            yield name, storage.stream(name)
+            yield name, self._read(storage, name)
         if not {(name, files[name]) for name in names} <= storage.files("").items():
-            cause = "its files changed while they were copied"
-            raise refusal(self.label, cause, "Try again once they are written")
+            raise _changed(self.label)
+
+    def _read(self, storage: S3Storage, name: str) -> Iterator[bytes]:
+        with self._explaining_failures():
+            yield from storage.stream(name)
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        """A 503 asks the client to try again, so it is kept for failures that may pass."""
+        try:
+            yield
+        except UnavailableError as error:
+            cause = error.__cause__
+            if isinstance(cause, PermissionError) or type(cause).__name__ == "NoCredentialsError":
+                remedy = "Check the server's keys, which must allow listing and reading"
+                raise refusal(self.label, f"S3 denies access ({cause})", remedy) from None
+            number = getattr(cause, "errno", None)
+            if isinstance(cause, FileNotFoundError) or number == errno.EBUSY:  # s3fs's FileExpired
+                raise _changed(self.label) from None
+            if number in (errno.EINVAL, errno.ENAMETOOLONG):
+                raise refusal(self.label, f"S3 refuses it ({cause})", "Check the URL") from None
+            raise
 
 
 @dataclass(frozen=True)
@@ -156,6 +175,8 @@ class UploadSource:
 
     def read_files(self) -> Files:
         files = {PurePosixPath(name.replace("\\", "/")): self.files[name] for name in self.files}
+        if len(files) < len(self.files):
+            raise refusal(self.label, "two of its files have the same path", "Send each once")
         # A browser sends a folder's files under the folder's name.
         folders = {path.parent for path in files if path.name == CONFIG}
         outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
@@ -200,3 +221,8 @@ class TensorSource:
             raise refusal(self.label, cause, "Pass peft.get_peft_model_state_dict(model)") from None
         yield CONFIG, [config.encode()]
         yield SAFETENSORS, [weights]
+
+
+def _changed(label: str) -> AdapterError:
+    cause = "its files changed while they were copied"
+    return refusal(label, cause, "Try again once they are written")

@@ -14,6 +14,7 @@ from loramux.errors import ModelError
 from loramux.models.families import FAMILIES, Family
 from loramux.models.rope import SCALING_RULES
 from loramux.models.spec import MLP_LINEARS, ModelSpec
+from loramux.progress import LateBar
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -75,7 +76,9 @@ def _locate(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise ModelError(f"The model folder {model!r} does not exist")
     try:
         return Path(
-            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, tqdm_class=LateBar
+            )
         )
     except Exception as error:
         raise ModelError(

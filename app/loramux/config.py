@@ -1,5 +1,7 @@
 """Settings, parsed once into a frozen object. YAML, flags and `LLM(...)` share these names."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -7,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -22,6 +25,7 @@ from loramux.errors import SettingsError, explain
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_SIZE = re.compile(r"\d*\.?\d+\s*[A-Za-z]*")
 _DTYPE_SPELLINGS = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -30,14 +34,37 @@ _DTYPE_SPELLINGS = {
     "float": "float32",
 }
 
-Size = Annotated[ByteSize, Field(gt=0)]
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+def _check_size(value: object) -> object:
+    """pydantic reads a size's beginning only, and would take `1,024 MiB` for one byte."""
+    is_bad_text = isinstance(value, str) and not _SIZE.fullmatch(value.strip())
+    if is_bad_text or isinstance(value, bool) or (isinstance(value, float) and value % 1):
+        raise ValueError(f"{value!r} is not a size; write one as 1536MiB, 1.5 GiB or in bytes")
+    return value
+
+
+def _expand_home(value: object) -> object:
+    """Text stays text, since it may be a hub id or a URL."""
+    if not isinstance(value, str | Path):
+        return value
+    text = os.path.expanduser(value)  # noqa: PTH111 - pathlib would spoil a URL
+    if not text.strip() or "\0" in text:
+        raise ValueError("it is blank, or holds a NUL")  # a blank path is the working folder
+    if text.startswith("~"):
+        raise ValueError(f"{text!r} begins with the home folder of an unknown user")
+    return text
+
+
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_check_size)]
+Location = Annotated[str, BeforeValidator(_expand_home)]
+"""A path, a hub id or a URL."""
+UserPath = Annotated[Path, BeforeValidator(_expand_home), AfterValidator(Path.absolute)]
 
 
 class EngineSettings(BaseModel):
     """What one engine needs: a model, its devices and its memory."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face id or a folder")
     revision: str | None = Field(None, description="The model's branch, tag or commit")
@@ -72,7 +99,9 @@ class EngineSettings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise SettingsError(*explain(error, cls.model_fields)) from None
+            in_tenant = error.errors()[0]["loc"][:1] == ("tenants",)
+            known = TenantSettings.model_fields if in_tenant else cls.model_fields
+            raise SettingsError(*explain(error, known)) from None
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -81,6 +110,12 @@ class EngineSettings(BaseModel):
             value = str(value)  # a torch.dtype
         name = value.lower().removeprefix("torch.")
         return _DTYPE_SPELLINGS.get(name, name)
+
+    @field_validator("model")
+    @classmethod
+    def _check_model(cls, model: str) -> str:
+        _expand_home(model)  # but it stays as given, since it is also the model's id
+        return model
 
     @field_validator("model", "device", mode="before")
     @classmethod
@@ -101,7 +136,7 @@ class TenantSettings(BaseModel):
     max_concurrent_requests: PositiveInt | None = Field(None, description="Most requests at once")
     tokens_per_minute: PositiveInt | None = Field(None, description="Prompt and output together")
     max_adapter_bytes: Size | None = Field(None, description="The size of all its adapters' files")
-    allowed_sources: list[str] = Field([], description="Prefixes of sources that it may name")
+    allowed_sources: list[Location] = Field([], description="Prefixes of sources that it may name")
 
 
 class Settings(EngineSettings):
@@ -123,10 +158,12 @@ class Settings(EngineSettings):
     drain_timeout_s: PositiveFloat = Field(
         300.0, description="How long running requests get to finish when a replica or server stops"
     )
-    adapters: dict[str, str] = Field({}, description="Adapters to register, as name to source")
+    adapters: dict[str, Location] = Field({}, description="Adapters to register, as name to source")
     adapter_dirs: list[UserPath] = Field([], description="Folders of adapters, loaded on first use")
-    allowed_sources: list[str] = Field([], description="Prefixes of sources that HTTP may name")
-    state_dir: str | None = Field(None, description="A folder or S3 URL for the adapter store")
+    allowed_sources: list[Location] = Field(
+        [], description="Prefixes of sources that HTTP may name"
+    )
+    state_dir: Location | None = Field(None, description="A folder or S3 URL for the adapter store")
     tenants: dict[str, TenantSettings] = Field({}, description="Users; with none, no key is needed")
     allow_open_access: bool = Field(
         False, description="Let a server without tenants listen beyond this machine"
@@ -142,18 +179,6 @@ class Settings(EngineSettings):
     def is_admin(self, tenant: str) -> bool:
         """Callers without a key, on an open server or through a Ray handle, are admins too."""
         return tenant not in self.tenants or self.tenants[tenant].admin
-
-    @field_validator("state_dir", mode="before")
-    @classmethod
-    def _accept_a_path(cls, value: object) -> object:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("adapters", mode="before")
-    @classmethod
-    def _accept_paths_as_sources(cls, value: object) -> object:
-        if not isinstance(value, Mapping):
-            return value
-        return {name: cls._accept_a_path(source) for name, source in value.items()}
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

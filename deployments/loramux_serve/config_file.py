@@ -1,5 +1,6 @@
 """Reads `--config`: a Ray Serve config with this application in it, or the settings alone."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,27 @@ from loramux_serve import APP_NAME
 _IMPORT_PATHS = ("loramux_serve:build_app", "loramux_serve.build_app")
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a name that is given twice, where PyYAML would drop the first value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets {key.value!r} again")
+            seen.add(str(key.value))
+        return node
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """Return the settings in `path`, not yet validated."""
     try:
-        content = yaml.safe_load(path.expanduser().read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        text = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111 - never raises
+        content = yaml.load(text, _Loader)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingsError(f"{path} cannot be read: {error}") from None
+    if content is None:
+        raise SettingsError(f"{path} is empty; leave out --config to serve the demo")
     content = _mapping(content, str(path))
     return _from_serve_config(content, path) if "applications" in content else content
 

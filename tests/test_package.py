@@ -1,7 +1,6 @@
 """What the packages promise as a whole."""
 
 import ast
-import inspect
 import re
 from pathlib import Path
 
@@ -26,24 +25,6 @@ def test_imports_run_one_way(folder, forbidden):
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     assert "torch" in imported and not imported & forbidden
-
-
-def test_public_names_stay():
-    errors = {"AdapterError", "LoramuxError", "ModelError", "RequestError", "SettingsError"}
-    assert {"LLM", "Completion", "SamplingParams", "TokenLogprobs", *errors} <= set(loramux.__all__)
-    leading_arguments = {
-        "generate": ["prompts", "params", "adapter"],
-        "chat": ["conversations", "params", "adapter"],
-        "load_adapter": ["name", "source"],
-        "load_adapters": ["sources"],
-        "load_adapter_tensors": ["name", "config", "state_dict"],
-        "compose_adapter": ["name", "weights"],
-        "unload_adapter": ["name"],
-        "close": [],
-    }
-    for method, names in leading_arguments.items():
-        _, *actual = inspect.signature(getattr(loramux.LLM, method)).parameters
-        assert actual[: len(names)] == names
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+from torch.cuda import Stream
 
 from loramux_kernels.paging import PagedAdapters, PagedKV
 from loramux_kernels.tiles import LoraTiles, Tiles
@@ -45,6 +46,8 @@ class AttentionTiles:
     prefill: Tiles | None
     arrivals: Tensor
     """[decode capacity, kv heads] int32 scratch, all zero before and after each call."""
+    prefill_stream: Stream | None = None
+    """Where prefills may run beside the decodes, whose wait for memory hides their arithmetic."""
 
 
 class Kernels(Protocol):
@@ -58,6 +61,9 @@ class Kernels(Protocol):
 
     def prefill_tile_rows(self, queries_per_kv_head: int) -> int:
         """The height that prefill attention tiles must not exceed."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x @ weight.T + bias, for a contiguous `weight` [outputs, inputs]."""
 
     def lora_shrink(
         self, x: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, num_slices: int

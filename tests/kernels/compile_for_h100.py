@@ -42,6 +42,7 @@ def launch_all(dtype):
     work = LoraTiles(tiles(gpu.lora_tile_rows(8)), tiles(gpu.lora_tile_rows(8)), 1024)
     low = gpu.lora_shrink(x, adapters, work, 0, 3)
     gpu.lora_expand(low, adapters, work, 0, (4096, 1024, 1024))
+    gpu.linear(x[:1], floats(6144, 4096), floats(6144))
     gpu.adapter_rows(x, adapters, ints(8), 0, ints(8))
     gpu.add_rms_norm(x, x, x, 1.0, floats(4096), 1e-5)
     gpu.silu_and_multiply(gate_up, gate_up)

@@ -65,7 +65,9 @@ class BatchBuffer:
         adapters: AdapterPages,
         max_rows: int,
         num_positions: int,
+        side_stream: torch.cuda.Stream | None,
     ) -> None:
+        self._side_stream = side_stream
         self._kernels = kernels
         self._kv = kv
         self._adapters = adapters
@@ -150,6 +152,7 @@ class BatchBuffer:
             self._list("decode", 1, max_decodes),
             self._list("prefill", self._prefill_rows, prefill_lanes) if shape.has_prefill else None,
             self._arrivals,
+            self._side_stream,
         )
         adapters = None
         if shape.max_lora_rank:

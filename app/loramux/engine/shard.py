@@ -55,7 +55,7 @@ class Shard:
             kernels=select_kernels(device),
             device=device,
             dtype=sizing.choose_dtype(settings.dtype, spec, device),
-            lora_stream=torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None,
+            side_stream=torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None,
         )
         # Started now, so that it is ready when the model is.
         self.fork_server = ForkServer() if device.type == "cuda" else None
@@ -77,7 +77,13 @@ class Shard:
         kv = [PagedKV(pages, seats.page_tables) for pages in layers]
         adapters = AdapterPages(self.pool, parts.layout, parts.kernels, count_slots(num_seats))
         buffer = BatchBuffer(
-            parts.layout, parts.kernels, kv, adapters, settings.max_batch_tokens, num_positions
+            parts.layout,
+            parts.kernels,
+            kv,
+            adapters,
+            settings.max_batch_tokens,
+            num_positions,
+            parts.side_stream,
         )
         graphs = None
         if parts.kernels.CAPTURABLE and device.type == "cuda":
@@ -87,7 +93,14 @@ class Shard:
         self.runner = Runner(model, seats, adapters, buffer, Sampler(parts.kernels, seats), graphs)
         pack = _choose_packer(settings, description, parts, self.fork_server)
         self.loader = AdapterLoader(pack, self.pool, adapters)
-        logger.info("Ready in %.1f s, with %s", time.monotonic() - started_s, self.limits)
+        logger.info(
+            "Ready in %.1f s on %s in %s, with a pool of %s MiB and sequences of up to %s tokens",
+            time.monotonic() - started_s,
+            device,
+            self.limits.dtype,
+            f"{self.pool.nbytes / 2**20:,.0f}",
+            f"{self.limits.max_model_len:,}",
+        )
 
     def close(self) -> None:
         self.loader.close()

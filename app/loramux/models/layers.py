@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from loramux.models.batch import AdapterBatch
 from loramux.models.checkpoint import Checkpoint
@@ -23,8 +22,8 @@ class Parts:
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
-    lora_stream: torch.cuda.Stream | None
-    """Runs the LoRA kernels beside the base product."""
+    side_stream: torch.cuda.Stream | None
+    """Runs the LoRA kernels beside the base product, and prefill attention beside decode's."""
 
     def place(self, tensor: Tensor) -> Tensor:
         """Copy a tensor out of the checkpoint, whose file may be mapped and may change."""
@@ -58,7 +57,7 @@ class Adaptable:
         self._parallel = parts.layout.parallel
         self._lora_widths = tuple(length(rows) for rows in projection.lora_outputs)
         # A group's collectives must run in one order, so those of full sharding stay in line.
-        self._stream = None if projection.shards_lora else parts.lora_stream
+        self._stream = None if projection.shards_lora else parts.side_stream
 
     def start_delta(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
         """Launch B @ A @ x. The result may be read only after `finish`."""
@@ -125,12 +124,7 @@ class Linear(Adaptable):
         return self.finish(base, delta)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        if not (x.is_cpu and 1 < len(x) <= 64):
-            return functional.linear(x, self.weight, self.bias)
-        # This way round, MKL on an AMD EPYC took half the time for 4 rows and a fifth less for 16,
-        # but half as long again for 512.
-        product = (self.weight @ x.T).T.contiguous()
-        return product if self.bias is None else product.add_(self.bias)
+        return self._kernels.linear(x, self.weight, self.bias)
 
     def _vectors(self, adapters: AdapterBatch, entry: int) -> Tensor:
         return self._kernels.adapter_rows(self._zeros, adapters.paged, adapters.slots, entry, None)

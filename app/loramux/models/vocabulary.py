@@ -95,7 +95,7 @@ class Head:
 
     def _adapted_logits(self, hidden: Tensor, tables: TableBatch) -> Tensor:
         layout, paged = self._layout, tables.adapters.paged
-        product = functional.linear(hidden, self._linear.weight)
+        product = self._kernels.linear(hidden, self._linear.weight, None)
         for edit in tables.edits:
             if edit.replaces_table:
                 product[edit.rows] = _times_table(

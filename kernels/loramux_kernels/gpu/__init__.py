@@ -8,6 +8,7 @@ from loramux_kernels.gpu.adapter_rows import adapter_rows
 from loramux_kernels.gpu.attention import attention, prefill_tile_rows
 from loramux_kernels.gpu.elementwise import add_rms_norm, silu_and_multiply
 from loramux_kernels.gpu.experts import expert_matmul, routed_tiles
+from loramux_kernels.gpu.linear import linear
 from loramux_kernels.gpu.lora import lora_expand, lora_shrink, lora_tile_rows
 from loramux_kernels.gpu.rope import rope_and_store
 from loramux_kernels.gpu.sampling import sample
@@ -20,6 +21,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "expert_matmul",
+    "linear",
     "lora_expand",
     "lora_shrink",
     "lora_tile_rows",

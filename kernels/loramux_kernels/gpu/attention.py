@@ -220,7 +220,14 @@ def attention(
 
     # For each part and head: the weighted values, then the largest score and the softmax's mass.
     parts_shape = (len(tiles.decode.table), queries.shape[1], block_dim + 16)
-    launch(tiles.decode, queries.new_empty(parts_shape, dtype=torch.float32), _DECODE)
+    parts = queries.new_empty(parts_shape, dtype=torch.float32)
+    beside = tiles.prefill and tiles.prefill_stream
+    if beside:
+        beside.wait_stream(torch.cuda.current_stream())
     if tiles.prefill:
-        launch(tiles.prefill, None, _prefill_shape(queries.device))
+        with torch.cuda.stream(beside):
+            launch(tiles.prefill, None, _prefill_shape(queries.device))
+    launch(tiles.decode, parts, _DECODE)
+    if beside:
+        torch.cuda.current_stream().wait_stream(beside)
     return out

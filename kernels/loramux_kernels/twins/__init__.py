@@ -2,6 +2,7 @@
 
 from loramux_kernels.twins.attention import attention, prefill_tile_rows, rope_and_store
 from loramux_kernels.twins.elementwise import add_rms_norm, silu_and_multiply
+from loramux_kernels.twins.linear import linear
 from loramux_kernels.twins.sampling import sample
 from loramux_kernels.twins.segmented import (
     adapter_rows,
@@ -20,6 +21,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "expert_matmul",
+    "linear",
     "lora_expand",
     "lora_shrink",
     "lora_tile_rows",

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from loramux import AdapterError
+from loramux import AdapterError, progress
 from loramux.adapters import files, storage
 from loramux.adapters import hub as hub_source
 from loramux.adapters.hub import HubSource
@@ -322,3 +322,16 @@ def test_hub_source_uses_the_cache_when_offline(hub, open_store, monkeypatch, tm
     with pytest.raises(AdapterError, match="HF_HUB_OFFLINE is set"):
         store.put(parse_source("acme/sql@v2"))
     assert not hub.requests
+
+
+def test_a_download_shows_a_bar_only_once_it_has_lasted(monkeypatch):
+    def drawn():
+        with progress.LateBar(total=1, file=(screen := io.StringIO()), disable=False) as bar:
+            bar.set_description("Fetching")
+        return screen.getvalue()
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_PROGRESS_BARS", False)
+    monkeypatch.setattr(progress, "_DELAY_S", 3600)
+    assert drawn() == ""
+    monkeypatch.setattr(progress, "_DELAY_S", 0)
+    assert "Fetching" in drawn()

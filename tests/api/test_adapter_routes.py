@@ -61,6 +61,8 @@ def test_a_refused_swap_and_a_dry_run_leave_the_name_alone(server, zoo, pair):
         ("added_tokens.json", '{"<new>": 300}', "lack a tokenizer.json"),
         ("tokenizer_config.json", '{"chat_template": [3]}', "tokenizer files"),
         ("generation_config.json", '{"eos_token_id": 300}', "stop token 300"),
+        ("generation_config.json", '{"eos_token_id": 3,}', "generation_config.json: "),
+        ("chat_template.jinja", "\n", "chat_template.jinja: it is empty"),
     ],
 )
 def test_side_files_that_would_fail_every_request_do_not_move_the_name(

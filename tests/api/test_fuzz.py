@@ -71,10 +71,3 @@ def test_every_extreme_number_in_every_sampling_field(server, zoo):
         for change in changes:
             check(server, "/v1/completions", {"model": "rank_3", "temperature": 1} | change)
     assert answers_like(server.client, "rank_3", zoo["rank_3"])
-
-
-def test_the_openapi_document_resolves_every_reference(server):
-    response = server.http.get("/openapi.json")
-    references = {part.split('"')[0] for part in response.text.split("#/components/schemas/")[1:]}
-    assert "Message" in references
-    assert references <= response.json()["components"]["schemas"].keys()

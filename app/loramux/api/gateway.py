@@ -51,6 +51,8 @@ class Gateway:
         self.admin = Admin(settings, store, router, self._tasks)
         self._max_model_len = settings.max_model_len or max_positions
         self._connect = connect
+        if tokenizer.vocabulary:
+            tokenizer.vocabulary.prepare_token_bytes()
         self._tokenizers = TokenizerCache(tokenizer, self._tasks)
         self._renderers = ThreadPoolExecutor(MAX_PARALLEL_RENDERS, "templates")
         self._engines: dict[str, EngineClient] = {}

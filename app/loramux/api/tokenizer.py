@@ -141,12 +141,17 @@ class Tokenizer:
         return self.vocabulary
 
     def _overlay(self, files: dict[str, bytes]) -> Tokenizer:
-        config = json.loads(files.get("tokenizer_config.json", b"{}"))
+        def read_object(name: str) -> dict[str, Any]:
+            with blaming_the_tokenizer(name):
+                return {**json.loads(files.get(name, b"{}"))}
+
+        config = read_object("tokenizer_config.json")
         vocabulary = self.vocabulary
         if "tokenizer.json" in files:
-            vocabulary = self._shared.read(files["tokenizer.json"])
+            with blaming_the_tokenizer("tokenizer.json"):
+                vocabulary = self._shared.read(files["tokenizer.json"])
         elif vocabulary:
-            added = json.loads(files.get("added_tokens.json", b"{}"))
+            added = read_object("added_tokens.json")
             listed = config.get("added_tokens_decoder") or {}
             added |= {token["content"]: int(token_id) for token_id, token in listed.items()}
             for token, token_id in added.items():
@@ -155,14 +160,17 @@ class Tokenizer:
 
         templates = _name_templates(config.get("chat_template"))
         if "chat_template.jinja" in files:
-            templates["default"] = files["chat_template.jinja"].decode("utf-8-sig")
+            with blaming_the_tokenizer("chat_template.jinja"):
+                templates["default"] = files["chat_template.jinja"].decode("utf-8-sig")
+                if not templates["default"].strip():
+                    raise ValueError("it is empty")
         special_tokens = {
             name: token if isinstance(token, str) else token["content"]
             for name in _SPECIAL_TOKENS
             if (token := config.get(name))
         }
 
-        stop = json.loads(files.get("generation_config.json", b"{}")).get("eos_token_id")
+        stop = read_object("generation_config.json").get("eos_token_id")
         stop_token_ids = {stop} if isinstance(stop, int) else set(map(int, stop or []))
         end = special_tokens.get("eos_token")
         if vocabulary and end and (end_id := vocabulary.backend.token_to_id(end)) is not None:

@@ -17,14 +17,15 @@ from loramux.errors import AdapterError, LoramuxError
 
 
 @contextlib.contextmanager
-def blaming_the_tokenizer() -> Iterator[None]:
+def blaming_the_tokenizer(file: str | None = None) -> Iterator[None]:
     """An adapter's tokenizer.json can make Rust panic, and that is not even an `Exception`."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit, LoramuxError):
         raise
     except BaseException as error:
-        raise AdapterError(f"The model's tokenizer files cannot be used: {error}") from None
+        cause = f"{file}: {error}" if file else error
+        raise AdapterError(f"The model's tokenizer files cannot be used: {cause}") from None
 
 
 class Vocabulary:
@@ -49,6 +50,11 @@ class Vocabulary:
     def token_bytes(self, token_id: int) -> bytes:
         """One token's bytes, which may be part of a character. The first call takes a second."""
         return self._bytes.decode_bytes([token_id])
+
+    def prepare_token_bytes(self) -> None:
+        """Spend that second, which holds the GIL, before there are streams to stall."""
+        with contextlib.suppress(AdapterError):  # only requests for logprobs need it to work
+            self.token_bytes(0)
 
     @cached_property
     def _bytes(self) -> llguidance.LLTokenizer:

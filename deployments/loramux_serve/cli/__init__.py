@@ -1,5 +1,6 @@
 """The `loramux` command."""
 
+import io
 import sys
 
 import typer
@@ -21,6 +22,8 @@ app.command()(bench.bench)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except LoramuxError as error:

@@ -1,0 +1,51 @@
+"""Requests drawn from the server's own OpenAPI document, valid and not."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+
+from tests.api.checks import answers_like
+from tests.api.server import Server
+
+
+def test_the_document_resolves_every_reference(server):
+    response = server.http.get("/openapi.json")
+    references = {part.split('"')[0] for part in response.text.split("#/components/schemas/")[1:]}
+    assert "Message" in references
+    assert references <= response.json()["components"]["schemas"].keys()
+
+
+@pytest.mark.parametrize("num_examples", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.timeout(1800)
+def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, num_examples):
+    entry, answered = zoo["rank_3"], set()
+    options = {"adapters": {"sql": entry.adapter}, "max_model_len": 48}
+
+    def try_operation(operation, mode):
+        @settings(
+            max_examples=num_examples,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(operation.as_strategy(generation_mode=mode))
+        def run(case):
+            response = case.call(timeout=120)
+            is_late = response.status_code == 503 and "deadline_exceeded" in response.text
+            assert response.status_code < 500 or is_late, response.text
+            if response.status_code == 200:
+                answered.add(operation.path)
+
+        run()
+
+    with Server(entry.base, tmp_path, **options) as server:
+        schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+        for operation in (result.ok() for result in schema.get_all_operations()):
+            try_operation(operation, schemathesis.GenerationMode.POSITIVE)
+            if operation.body or operation.query:
+                try_operation(operation, schemathesis.GenerationMode.NEGATIVE)
+        assert {"/v1/completions", "/v1/chat/completions", "/generate"} <= answered
+        server.wait_until_idle()
+        prompt = entry.prompts[1]
+        assert len(prompt.token_ids) < 40 and answers_like(server.client, "sql", entry)

@@ -22,8 +22,8 @@ from loramux.config import Settings
 from loramux.demo import DEMO_ADAPTERS
 from loramux.engine.messages import DEFAULT_TENANT
 from loramux.models.description import ModelDescription
-from loramux.routing.catalog import Catalog
 from loramux.routing.messages import Report, Ticket, Usage
+from loramux.routing.name_index import NameIndex
 from loramux.routing.router import Router
 from loramux.routing.router_client import RouterClient
 from loramux_serve import local_ray
@@ -40,7 +40,7 @@ def register(settings: Settings, description: ModelDescription, count: int) -> N
 
 async def time_start_up(settings: Settings, description: ModelDescription) -> float:
     started_at = time.perf_counter()
-    await Router(settings, Catalog(open_store(settings, description))).start()
+    await Router(settings, NameIndex(open_store(settings, description))).start()
     return time.perf_counter() - started_at
 
 

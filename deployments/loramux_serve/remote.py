@@ -9,6 +9,7 @@ from ray.exceptions import RayTaskError
 
 from loramux.config import Settings
 from loramux.errors import LoramuxError, UnavailableError
+from loramux.routing.messages import MAX_OUTAGE_S
 
 
 class Remote:
@@ -23,7 +24,9 @@ class Remote:
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
         async def call(*arguments: Any) -> Any:
             try:
-                result = await self._call.remote(method, arguments, *self._extra)
+                # A handle holds its calls for as long as its deployment has no replica.
+                async with asyncio.timeout(MAX_OUTAGE_S):
+                    result = await self._call.remote(method, arguments, *self._extra)
             except asyncio.CancelledError:
                 task = asyncio.current_task()
                 if task is None or task.cancelling():
@@ -31,7 +34,7 @@ class Remote:
                 raise UnavailableError(f"{self._label} dropped a call") from None
             except Exception as error:
                 cause = error.cause if isinstance(error, RayTaskError) else error
-                summary = f"{type(cause).__name__}: {cause}".splitlines()[0]
+                summary = f"{type(cause).__name__}: {cause}".splitlines()[0].rstrip(": ")
                 raise UnavailableError(f"{self._label} did not answer: {summary}") from error
             if isinstance(result, LoramuxError):
                 raise result

@@ -14,7 +14,7 @@ class RouterReplica:
         # These import torch, which the process that builds the application can do without.
         from loramux.api.state import open_store
         from loramux.models.description import ModelDescription
-        from loramux.routing.catalog import Catalog
+        from loramux.routing.name_index import NameIndex
         from loramux.routing.router import Router
 
         description = await asyncio.to_thread(
@@ -22,7 +22,7 @@ class RouterReplica:
         )
         store = await asyncio.to_thread(open_store, settings, description)
         self._model = identify_model(settings)
-        self._router = Router(settings, Catalog(store))
+        self._router = Router(settings, NameIndex(store))
         await self._router.start()
         gc.freeze()
 

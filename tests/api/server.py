@@ -22,8 +22,8 @@ from loramux.config import Settings
 from loramux.engine.engine import Engine
 from loramux.errors import UnavailableError
 from loramux.models.description import ModelDescription
-from loramux.routing.catalog import Catalog
 from loramux.routing.engine_host import EngineHost
+from loramux.routing.name_index import NameIndex
 from loramux.routing.reporter import Reporter
 from loramux.routing.router import Router
 
@@ -186,7 +186,7 @@ class Server:
 
     def start_router(self):
         store = open_store(self.settings, self.description)
-        self.router = Router(self.settings, Catalog(store, self._garbage_age_s))
+        self.router = Router(self.settings, NameIndex(store, self._garbage_age_s))
         self.run(self.router.start())
         self._router_line.target = self.router
 

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 
 from loramux import SamplingParams
+from loramux.adapters.store import AdapterStore
 from loramux.api.generation import Job
 from tests.api.checks import answers_like, complete
 from tests.api.echo_engine import EchoEngine
@@ -88,6 +90,37 @@ def test_a_flooding_tenant_gets_its_share_and_a_light_one_hardly_waits(zoo, tmp_
         for request in started[:1000]:
             tokens[request.tenant] += len(request.prompt_token_ids) + request.params.max_tokens
         assert tokens["triple"] / tokens["flood"] == pytest.approx(3, rel=0.1)
+
+
+def test_a_request_cancelled_before_its_first_token_pays_for_its_prompt_once_seated(zoo, tmp_path):
+    tenants = {"a": {"keys": ["a"], "tokens_per_minute": 900}}
+    with Server(
+        zoo.base("llama"), tmp_path, EchoEngine, max_sequences=1, tenants=tenants
+    ) as server:
+        server.allow_steps(0)
+        requests = [
+            server.start(generate(server.gateway, "a", None, [5] * 300, 1)) for _ in range(3)
+        ]
+        wait_for(lambda: server.status()["num_queued"] == 1)
+        for num_left in (2, 1, 0):
+            requests[num_left].cancel()
+            wait_for(lambda left=num_left: server.status()["num_requests"] == left)
+        assert server.metrics()["loramux_tokens_total", "prompt", "a"] == 600
+
+
+def test_a_burst_at_a_cold_source_has_no_errors_and_one_download(zoo, s3, bucket, monkeypatch):
+    entry, puts, put = zoo["rank_3"], [], AdapterStore.put
+    s3.put(f"{entry.adapter}/", f"{bucket}/loras/a/", recursive=True)
+    monkeypatch.setattr(AdapterStore, "put", lambda *given: puts.append(given) or put(*given))
+    options = {"adapter_id": f"{bucket}/loras/a", "adapter_source": "s3", "max_new_tokens": 2}
+    body = {"inputs": "hello", "parameters": options}
+    with (
+        Server(entry.base, f"{bucket}/state", allowed_sources=[f"{bucket}/loras/"]) as server,
+        ThreadPoolExecutor(32) as pool,
+    ):
+        replies = list(pool.map(lambda _: server.http.post("/generate", json=body), range(32)))
+    assert {reply.status_code for reply in replies} == {200}
+    assert len(puts) == 1
 
 
 def test_a_fleet_runs_from_a_store_and_sources_in_s3(zoo, s3, bucket):

@@ -11,7 +11,7 @@ from loramux.adapters.manifests import Manifest
 from loramux.adapters.sources import FolderSource
 from loramux.engine.messages import DEFAULT_TENANT
 from loramux.errors import AdapterError, LoramuxError, UnavailableError
-from loramux.routing.catalog import Catalog
+from loramux.routing.name_index import NameIndex
 from loramux.routing.tasks import Tasks
 
 POLL_S = 1.0
@@ -25,9 +25,9 @@ _log = logging.getLogger(__name__)
 
 
 class Folders:
-    def __init__(self, dirs: AdapterDirs, catalog: Catalog, tasks: Tasks) -> None:
+    def __init__(self, dirs: AdapterDirs, names: NameIndex, tasks: Tasks) -> None:
         self.dirs = dirs
-        self._catalog = catalog
+        self._names = names
         self._tasks = tasks
         self._used_at: dict[str, float] = {}
         self._refreshing: dict[str, asyncio.Task[None]] = {}
@@ -38,12 +38,12 @@ class Folders:
 
     async def use(self, name: str) -> None:
         """Bring the shared name up to date, if a folder stands behind it."""
-        manifest = self._catalog.get(DEFAULT_TENANT, name)
+        manifest = self._names.get(DEFAULT_TENANT, name)
         if manifest and not manifest.fingerprint.startswith(_MARK):
             return
         if manifest is None or name not in self._used_at:
             await asyncio.shield(self._refresh_once(name))
-        if self._catalog.get(DEFAULT_TENANT, name):
+        if self._names.get(DEFAULT_TENANT, name):
             self._used_at[name] = time.monotonic()
 
     async def watch_forever(self) -> None:
@@ -60,7 +60,7 @@ class Folders:
         return [
             name
             for name in names
-            if (manifest := self._catalog.get(DEFAULT_TENANT, name))
+            if (manifest := self._names.get(DEFAULT_TENANT, name))
             and manifest.fingerprint.startswith(_MARK)
             and self._inspect(name)[1] not in ("", manifest.fingerprint)
         ]
@@ -78,7 +78,7 @@ class Folders:
 
     async def _refresh(self, name: str) -> None:
         source, fingerprint = await asyncio.to_thread(self._inspect, name)
-        manifest = self._catalog.get(DEFAULT_TENANT, name)
+        manifest = self._names.get(DEFAULT_TENANT, name)
         if source is None or (manifest and manifest.fingerprint == fingerprint):
             return
         rejected_fingerprint, cause = self._rejected.get(name, ("", ""))
@@ -99,7 +99,7 @@ class Folders:
             _log.warning("%s. Its last good version goes on serving.", cause)
 
     async def _store(self, name: str, source: FolderSource, fingerprint: str) -> None:
-        store = self._catalog.store
+        store = self._names.store
 
         def check_unchanged() -> None:
             if self._inspect(name)[1] != fingerprint:
@@ -112,7 +112,7 @@ class Folders:
             return version
 
         def point() -> Manifest:
-            current = self._catalog.get(DEFAULT_TENANT, name)
+            current = self._names.get(DEFAULT_TENANT, name)
             if current and not current.fingerprint.startswith(_MARK):
                 return current  # registered over HTTP in the meantime
             return store.names.point(
@@ -120,5 +120,5 @@ class Folders:
             )
 
         version = await asyncio.get_running_loop().run_in_executor(self._copiers, copy)
-        await self._catalog.change(DEFAULT_TENANT, name, point)
+        await self._names.change(DEFAULT_TENANT, name, point)
         self._rejected.pop(name, None)

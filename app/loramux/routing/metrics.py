@@ -15,10 +15,10 @@ from prometheus_client.registry import Collector
 
 from loramux.config import Settings
 from loramux.engine.messages import DEFAULT_TENANT, EngineCounters
-from loramux.routing.catalog import Catalog
 from loramux.routing.fair_queue import FairQueue
 from loramux.routing.fleet import Fleet, count_adapters, count_pages
 from loramux.routing.messages import Usage
+from loramux.routing.name_index import NameIndex
 
 MAX_LISTED_ADAPTERS = 256
 
@@ -28,9 +28,9 @@ _GAP_BUCKETS_S = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2,
 
 class Metrics(Collector):
     def __init__(
-        self, settings: Settings, fleet: Fleet, queue: FairQueue, catalog: Catalog
+        self, settings: Settings, fleet: Fleet, queue: FairQueue, names: NameIndex
     ) -> None:
-        self._settings, self._fleet, self._queue, self._catalog = settings, fleet, queue, catalog
+        self._settings, self._fleet, self._queue, self._names = settings, fleet, queue, names
         self._registry = registry = CollectorRegistry(auto_describe=False)
         registry.register(self)
 
@@ -65,7 +65,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("loramux_registered_adapters", "Names stored", len(self._catalog))
+        yield GaugeMetricFamily("loramux_registered_adapters", "Names stored", len(self._names))
         yield GaugeMetricFamily("loramux_queued_sequences", "In the router", len(self._queue))
         yield from self._collect_replicas()
         yield from self._collect_for_gateway()
@@ -121,6 +121,6 @@ class Metrics(Collector):
         yield family
 
     def _list(self, versions: Iterable[str]) -> str:
-        keys = (key for version in set(versions) for key in self._catalog.pointing_to(version))
+        keys = (key for version in set(versions) for key in self._names.pointing_to(version))
         shared = (name for owner, name in keys if owner == DEFAULT_TENANT)
         return ",".join(sorted(islice(shared, MAX_LISTED_ADAPTERS)))

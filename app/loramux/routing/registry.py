@@ -13,7 +13,7 @@ from loramux.adapters.access import AdapterDirs
 from loramux.adapters.manifests import Manifest, check_name
 from loramux.adapters.sources import parse_source
 from loramux.config import Settings
-from loramux.engine.messages import DEFAULT_TENANT
+from loramux.engine.messages import DEFAULT_TENANT, AdapterRef
 from loramux.errors import (
     AdapterError,
     ForbiddenError,
@@ -22,8 +22,9 @@ from loramux.errors import (
     UnavailableError,
     UnknownAdapterError,
 )
-from loramux.routing.catalog import Catalog
+from loramux.routing.fleet import Fleet
 from loramux.routing.folders import Folders
+from loramux.routing.name_index import NameIndex
 from loramux.routing.tasks import Tasks
 
 _CONFIGURED = "configured:"  # begins the fingerprint of a name from the `adapters` setting
@@ -38,29 +39,30 @@ def check_new_name(settings: Settings, name: str) -> None:
 
 
 class Registry:
-    def __init__(self, settings: Settings, catalog: Catalog, tasks: Tasks) -> None:
-        self.catalog = catalog
+    def __init__(self, settings: Settings, names: NameIndex, fleet: Fleet, tasks: Tasks) -> None:
+        self._fleet = fleet
+        self._names = names
         self._settings = settings
-        self._store = catalog.store
+        self._store = names.store
         self._tasks = tasks
-        self._folders = Folders(AdapterDirs(settings.adapter_dirs), catalog, tasks)
+        self._folders = Folders(AdapterDirs(settings.adapter_dirs), names, tasks)
 
     async def start(self, in_use: Collection[str]) -> None:
-        await self.catalog.load()
+        await self._names.load()
         configured = self._settings.adapters.items()
         await asyncio.gather(*(self._configure(name, source) for name, source in configured))
         self._tasks.spawn(self._folders.watch_forever())
-        self._tasks.spawn(self.catalog.collect_forever(in_use))
+        self._tasks.spawn(self._names.collect_forever(in_use))
 
-    async def resolve(self, tenant: str, model: str) -> tuple[str, str]:
+    async def resolve(self, tenant: str, model: str) -> tuple[str, AdapterRef]:
         """The name and the version meant by `name`, `base:name` or `name@version`."""
         spelled, _, version = model.partition("@")
         for name in dict.fromkeys([spelled, spelled.removeprefix(f"{self._settings.base_name}:")]):
             if manifest := await self._find(tenant, name):
                 if "@" not in model:
-                    return name, manifest.version
+                    return name, self._store.ref(manifest.version)
                 if version in (manifest.version, manifest.previous):
-                    return name, version
+                    return name, self._store.ref(version)
                 raise UnknownAdapterError(
                     f"{version!r} is neither the current nor the previous version of {name!r}",
                     "model",
@@ -78,52 +80,51 @@ class Registry:
         """Every name that `tenant` can use; None for a folder not yet loaded. This blocks."""
         found: dict[str, Manifest | None] = dict.fromkeys(self._folders.dirs.names())
         for owner in dict.fromkeys([DEFAULT_TENANT, self._owner(tenant)]):
-            found.update((each.name, each) for each in self.catalog.owned_by(owner))
+            found.update((each.name, each) for each in self._names.owned_by(owner))
         found.pop(self._settings.base_name, None)
         return dict(sorted(found.items()))
 
     async def point(
-        self,
-        tenant: str,
-        name: str,
-        version: str,
-        source: str,
-        pinned: bool | None,
-        replace: bool,
-        max_pinned_parameters: int | None,
+        self, tenant: str, name: str, version: str, source: str, pinned: bool | None, replace: bool
     ) -> Manifest:
-        if pinned and not self._settings.is_admin(tenant):
-            raise ForbiddenError("Pinning takes memory from everybody: it needs an admin key")
         owner = self._owner(tenant)
 
         def write() -> Manifest:
-            old = self.catalog.get(owner, name)
+            if pinned and not self._settings.is_admin(tenant):
+                raise ForbiddenError("Pinning takes memory from everybody: it needs an admin key")
+            old = self._names.get(owner, name)
             if old and not replace:
                 raise AdapterError(f"An adapter named {name!r} is already loaded", "name")
             self._check_bytes(tenant, name, version)
-            if max_pinned_parameters and (old and old.pinned if pinned is None else pinned):
-                self._check_pins(name, version, max_pinned_parameters)
+            if pinned or (pinned is None and old and old.pinned):
+                self._check_pins(name, version)
             # Keeping the mark stops a restart from undoing this swap.
             kept = old.fingerprint if old and old.fingerprint.startswith(_CONFIGURED) else ""
             return self._store.names.point(
                 owner, name, version, source=source, fingerprint=kept, pinned=pinned
             )
 
-        return await self.catalog.change(owner, name, write)
+        try:
+            return await self._names.change(owner, name, write)
+        except LoramuxError:
+            self._names.disown(version)  # or uploads past a quota would fill the disk
+            raise
 
     async def rollback(self, tenant: str, name: str) -> Manifest:
         owner = self._owner_who_may_change(tenant, name)
 
         def write() -> Manifest:
-            if (old := self.catalog.get(owner, name)) and old.previous:
+            if (old := self._names.get(owner, name)) and old.previous:
                 self._check_bytes(tenant, name, old.previous)
+                if old.pinned:
+                    self._check_pins(name, old.previous)
             return self._store.names.rollback(owner, name)
 
-        return await self.catalog.change(owner, name, write)
+        return await self._names.change(owner, name, write)
 
     async def remove(self, tenant: str, name: str) -> Manifest:
         owner = self._owner_who_may_change(tenant, name)
-        return await self.catalog.change(owner, name, lambda: self._store.names.remove(owner, name))
+        return await self._names.change(owner, name, lambda: self._store.names.remove(owner, name))
 
     def _owner(self, tenant: str) -> str:
         # In a redeploy an ingress can know a tenant that this router does not. It is no admin.
@@ -133,25 +134,25 @@ class Registry:
 
     def _owner_who_may_change(self, tenant: str, name: str) -> str:
         owner = self._owner(tenant)
-        if self.catalog.get(owner, name):
+        if self._names.get(owner, name):
             return owner
-        if self.catalog.get(DEFAULT_TENANT, name):
+        if self._names.get(DEFAULT_TENANT, name):
             raise ForbiddenError(f"{name!r} is a shared adapter: changing it needs an admin key")
         raise UnknownAdapterError(f"No adapter is named {name!r}", "name")
 
     async def _find(self, tenant: str, name: str) -> Manifest | None:
         owner = self._owner(tenant)
-        if owner != DEFAULT_TENANT and (own := self.catalog.get(owner, name)):
+        if owner != DEFAULT_TENANT and (own := self._names.get(owner, name)):
             return own
         if self._settings.adapter_dirs:
             await self._folders.use(name)
-        return self.catalog.get(DEFAULT_TENANT, name)
+        return self._names.get(DEFAULT_TENANT, name)
 
     def _check_bytes(self, tenant: str, name: str, version: str) -> None:
         limits = self._settings.tenants.get(tenant)
         if limits is None or limits.max_adapter_bytes is None:
             return
-        owned = self.catalog.owned_by(self._owner(tenant))
+        owned = self._names.owned_by(self._owner(tenant))
         versions = {version, *(each.version for each in owned if each.name != name)}
         total = sum(self._store.get(each).summary.file_bytes for each in versions)
         if total > limits.max_adapter_bytes:
@@ -160,8 +161,13 @@ class Registry:
                 f"{limits.max_adapter_bytes}"
             )
 
-    def _check_pins(self, name: str, version: str, max_parameters: int) -> None:
-        versions = {version, *(v for (_, other), v in self.catalog.pinned.items() if other != name)}
+    def _check_pins(self, name: str, version: str) -> None:
+        """Engines honour pins up to half of their pool, and silently drop the rest."""
+        if (limits := self._fleet.limits) is None:
+            return
+        pool_bytes = limits.num_pages * limits.page_bytes * self._settings.tensor_parallel
+        max_parameters = pool_bytes // 2 // (4 if limits.dtype == "float32" else 2)
+        versions = {version, *(v for (_, other), v in self._names.pinned.items() if other != name)}
         total = sum(self._store.get(each).summary.num_parameters for each in versions)
         if total > max_parameters:
             raise AdapterError(
@@ -172,7 +178,7 @@ class Registry:
 
     async def _configure(self, name: str, source: str) -> None:
         """Register one entry of the `adapters` setting, unless it is as at the last start."""
-        old = self.catalog.get(DEFAULT_TENANT, name)
+        old = self._names.get(DEFAULT_TENANT, name)
         mark = f"{_CONFIGURED}{source}@"
         try:
             check_new_name(self._settings, name)
@@ -184,7 +190,7 @@ class Registry:
             return
         version, fingerprint = stored.version, mark + stored.version
         if old is None or old.fingerprint != fingerprint:
-            await self.catalog.change(
+            await self._names.change(
                 DEFAULT_TENANT,
                 name,
                 lambda: self._store.names.point(

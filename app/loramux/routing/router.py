@@ -11,11 +11,11 @@ from loramux.adapters.manifests import Manifest
 from loramux.adapters.summary import AdapterSummary
 from loramux.config import Settings
 from loramux.engine.messages import DEFAULT_TENANT
-from loramux.errors import LoramuxError, UnavailableError, UnknownAdapterError
-from loramux.routing.catalog import Catalog
+from loramux.errors import UnavailableError, UnknownAdapterError
 from loramux.routing.fleet import Fleet
 from loramux.routing.messages import MAX_OUTAGE_S, Answer, Directive, Message, Report
 from loramux.routing.metrics import Metrics
+from loramux.routing.name_index import NameIndex
 from loramux.routing.policy import AffinityPolicy
 from loramux.routing.registry import Registry
 from loramux.routing.sessions import Sessions
@@ -43,15 +43,15 @@ class Router:
     """Every public method is a coroutine, because ingresses and replicas call from afar."""
 
     def __init__(
-        self, settings: Settings, catalog: Catalog, clock: Callable[[], float] = time.monotonic
+        self, settings: Settings, names: NameIndex, clock: Callable[[], float] = time.monotonic
     ) -> None:
         weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
-        self._settings, self._catalog, self._clock = settings, catalog, clock
+        self._settings, self._names, self._clock = settings, names, clock
         self._tasks = Tasks()
         self._policy = AffinityPolicy(settings.max_sequences, weights)
         self._fleet = Fleet(self._policy, clock)
-        self._registry = Registry(settings, catalog, self._tasks)
-        self._metrics = Metrics(settings, self._fleet, self._policy.queue, catalog)
+        self._registry = Registry(settings, names, self._fleet, self._tasks)
+        self._metrics = Metrics(settings, self._fleet, self._policy.queue, names)
         self._sessions = Sessions(
             settings, self._registry, self._policy, self._fleet, self._metrics, self._tasks, clock
         )
@@ -93,11 +93,9 @@ class Router:
         resident = report.status.pool_versions | report.status.host_versions
         leased = self._sessions.leased_versions
         return Directive(
-            pinned=frozenset(map(self._catalog.store.ref, self._catalog.pinned.values())),
+            pinned=frozenset(map(self._names.store.ref, self._names.pinned.values())),
             obsolete=frozenset(
-                each
-                for each in resident
-                if not self._catalog.refers_to(each) and each not in leased
+                each for each in resident if not self._names.refers_to(each) and each not in leased
             ),
             num_seated=self._policy.replica(replica).num_seated,
             fleet_demand=len(self._policy.seats) + len(self._policy.queue),
@@ -115,13 +113,7 @@ class Router:
         replace: bool = True,
     ) -> AdapterInfo:
         """Move `name` to a version that is already in the store."""
-        try:
-            manifest = await self._registry.point(
-                tenant, name, version, source, pinned, replace, self._max_pinned_parameters()
-            )
-        except LoramuxError:
-            self._catalog.disown(version)  # or uploads past a quota would fill the disk
-            raise
+        manifest = await self._registry.point(tenant, name, version, source, pinned, replace)
         return await self._describe(manifest)
 
     async def rollback(self, tenant: str, name: str) -> AdapterInfo:
@@ -132,8 +124,8 @@ class Router:
 
     async def resolve(self, tenant: str, model: str) -> str:
         """The version that `model` means now. Unlike a lease, this does not hold it."""
-        _, version = await self._registry.resolve(tenant, model)
-        return version
+        _, adapter = await self._registry.resolve(tenant, model)
+        return adapter.version
 
     async def describe(self, tenant: str, name: str) -> AdapterInfo:
         return await self._describe(await self._registry.get(tenant, name))
@@ -166,7 +158,7 @@ class Router:
         return {
             "model": self._settings.base_name,
             "serving": self._fleet.is_serving and not self._sessions.closed,
-            "num_adapters": len(self._catalog),
+            "num_adapters": len(self._names),
             "num_requests": self._sessions.admission.num_requests.total(),
             "num_queued": len(self._policy.queue),
             "tokens_per_s": round(sum(replica["tokens_per_s"] for replica in replicas), 1),
@@ -185,7 +177,7 @@ class Router:
 
     async def _describe(self, manifest: Manifest) -> AdapterInfo:
         try:
-            summary = (await asyncio.to_thread(self._catalog.store.get, manifest.version)).summary
+            summary = (await asyncio.to_thread(self._names.store.get, manifest.version)).summary
         except UnknownAdapterError:  # its files are damaged, which must not hide the other names
             summary = None
         shared = manifest.tenant == DEFAULT_TENANT
@@ -199,13 +191,6 @@ class Router:
             summary=summary,
             resident=self._fleet.residency(manifest.version) if shared else None,
         )
-
-    def _max_pinned_parameters(self) -> int | None:
-        """The engine honours pins up to half its pool. This is that much, before tile padding."""
-        if (limits := self._fleet.limits) is None:
-            return None
-        pool_bytes = limits.num_pages * limits.page_bytes * self._settings.tensor_parallel
-        return pool_bytes // 2 // (4 if "32" in limits.dtype else 2)
 
     async def _tick_forever(self) -> None:
         served_at = self._clock()

@@ -103,13 +103,12 @@ class RouterClient:
             self._unsent = []
             self._wake.clear()
             try:
-                async with asyncio.timeout(MAX_OUTAGE_S):
-                    answers = await self._router.exchange(self._id, messages, afresh)
+                answers = await self._router.exchange(self._id, messages, afresh)
             except Exception as error:
                 if not afresh:
                     _log.warning("Lost the router: %r", error)
-                if loop.time() >= give_up_at or isinstance(error, TimeoutError | ModelChangedError):
-                    refusal = UnavailableError(str(error) or "The router does not answer")
+                if loop.time() >= give_up_at or isinstance(error, ModelChangedError):
+                    refusal = UnavailableError(str(error))
                     for question_id in list(self._unanswered):
                         self._accept(Refusal(question_id, refusal))
                 afresh = True

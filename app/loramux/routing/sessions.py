@@ -136,8 +136,7 @@ class Sessions:
         name = adapter = None
         try:
             if question.model is not None and question.model != self._settings.base_name:
-                name, version = await self._registry.resolve(question.tenant, question.model)
-                adapter = self._registry.catalog.store.ref(version)
+                name, adapter = await self._registry.resolve(question.tenant, question.model)
         except Exception as error:  # whatever it is, the request must end
             known = error if isinstance(error, LoramuxError) else LoramuxError(repr(error))
             self._refuse(session, question.id, known)

@@ -19,7 +19,7 @@ Key = tuple[str, str]  # owner, name
 _log = logging.getLogger(__name__)
 
 
-class Catalog:
+class NameIndex:
     """Reads come from memory. Changes run one at a time, on a thread, and survive cancellation."""
 
     def __init__(self, store: AdapterStore, min_garbage_age_s: float = MIN_GARBAGE_AGE_S) -> None:

@@ -15,20 +15,30 @@ from loramux_serve.router import RouterReplica
 
 # Admission is the router's job. Serve's own limit would queue open streams out of its sight.
 _UNLIMITED = 1_000_000
+# In Serve's throughput mode handles speak gRPC, whose default of 4 MiB a message is less than an
+# adapter's tensors, a long list of names, or all that an ingress tells a restarted router.
+_ENVIRONMENT = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
 
 
 def build_app(args: Mapping[str, Any] | Settings) -> serve.Application:
     """`args` are the settings. The result can be run, or bound into another Serve application."""
-    settings = complete(args if isinstance(args, Settings) else Settings.parse(args))
+    return assemble(args if isinstance(args, Settings) else Settings.parse(args), max_failures=3)
+
+
+def assemble(settings: Settings, max_failures: int) -> serve.Application:
+    """Serve gives up on a first start, or on a redeploy, once `max_failures` replicas have failed.
+
+    A redeploy stops the only router before it starts the next, so one mishap must not end it.
+    """
+    settings = complete(settings)
     placement = plan_placement(settings)
     common: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}},
         "max_ongoing_requests": _UNLIMITED,
         "graceful_shutdown_wait_loop_s": 0.2,
         "health_check_period_s": 1,
         "health_check_timeout_s": 30,
-        # This bounds the first start only, where a failure is a mistake in the settings.
-        "max_constructor_retry_count": 1,
+        "max_constructor_retry_count": max_failures,
     }
     router = serve.deployment(
         RouterReplica,

@@ -1,7 +1,6 @@
 """`loramux serve`."""
 
 import contextlib
-import inspect
 import io
 import json
 import logging
@@ -22,16 +21,11 @@ from loramux.api.keys import Keys, is_loopback
 from loramux.config import Settings
 from loramux.errors import LoramuxError, SettingsError, UnavailableError
 from loramux_serve import APP_NAME, local_ray
-from loramux_serve.config_file import read_config
+from loramux_serve.cli.flags import read_settings, with_a_flag_for_each_setting
 from loramux_serve.defaults import complete
 
-_REPEATED_FLAGS = {
-    "adapters": ("--adapter", "NAME=SOURCE"),
-    "adapter_dirs": ("--adapter-dir", "FOLDER"),
-    "allowed_sources": ("--allowed-sources", "PREFIX"),
-}
 
-
+@with_a_flag_for_each_setting
 def serve(
     config: Annotated[
         Path | None, typer.Option(help="A Ray Serve config, or a YAML file of settings")
@@ -53,23 +47,6 @@ def _start(settings: Settings, ray_address: str | None) -> None:
         _run(settings, is_local=ray_address is None)
 
 
-def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:
-    values = read_config(config) if config else {}
-    given = {name: value for name, value in flags.items() if value not in (None, [], ())}
-    if "adapters" in given:
-        pairs = [text.partition("=") for text in given["adapters"]]
-        if not all(name and source for name, _, source in pairs):
-            raise SettingsError("--adapter takes NAME=SOURCE")
-        configured = Settings.parse({"adapters": values.get("adapters", {})}).adapters
-        given["adapters"] = configured | {name: source for name, _, source in pairs}
-    if "tenants" in given:
-        try:
-            given["tenants"] = json.loads(given["tenants"])
-        except ValueError:
-            raise SettingsError("--tenants takes a JSON object") from None
-    return Settings.parse(values | given)
-
-
 def _check_before_starting(settings: Settings, is_local: bool) -> None:
     if not (settings.tenants or settings.allow_open_access or is_loopback(settings.host)):
         raise SettingsError(
@@ -78,6 +55,9 @@ def _check_before_starting(settings: Settings, is_local: bool) -> None:
         )
     if is_local:
         Keys(settings)
+        for folder in settings.adapter_dirs:
+            if not os.path.isdir(folder):  # noqa: PTH112 - never raises
+                _say(f"Warning: adapter_dirs lists {folder}, which is not a folder yet")
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         try:
             socket.create_server((settings.host, settings.port), family=family).close()
@@ -110,7 +90,7 @@ def _run(settings: Settings, is_local: bool) -> None:
     import ray
     from ray import serve
 
-    from loramux_serve.app import build_app
+    from loramux_serve.app import assemble
     from loramux_serve.placement import plan_placement
     from loramux_serve.remote import identify_model
 
@@ -123,7 +103,7 @@ def _run(settings: Settings, is_local: bool) -> None:
     serve.start(http_options={"host": settings.host, "port": settings.port})
     try:
         try:
-            serve.run(build_app(settings), name=APP_NAME)
+            serve.run(assemble(settings, max_failures=1), name=APP_NAME)
         except RuntimeError as error:
             deployments = serve.status().applications[APP_NAME].deployments.values()
             tracebacks = "\n".join(each.message for each in deployments)
@@ -171,26 +151,3 @@ def _welcome(settings: Settings) -> None:
 
 def _say(text: str) -> None:
     print(text, flush=True)
-
-
-def _flag(name: str) -> inspect.Parameter:
-    """Every setting is a flag. Values stay text, so that pydantic alone judges them."""
-    field, flag = Settings.model_fields[name], f"--{name.replace('_', '-')}"
-    kind: Any = str
-    metavar: str | None = "VALUE"
-    if name in _REPEATED_FLAGS:
-        kind, (flag, metavar) = list[str], _REPEATED_FLAGS[name]
-    elif field.annotation is bool:
-        kind, flag, metavar = bool, f"{flag}/--no-{flag[2:]}", None
-    default = str(field.default) if field.default else False
-    option = typer.Option(flag, help=field.description, metavar=metavar, show_default=default)
-    annotation = Annotated[kind | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
-
-
-_own_flags = list(inspect.signature(serve).parameters.values())[:-1]
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [*_own_flags, *map(_flag, Settings.model_fields)]
-)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint test-slow clean
+.PHONY: serve test lint test-slow soak clean
 
 serve: .venv/.runtime
 	$(BIN)/loramux serve --config serve_config.yaml
@@ -16,6 +16,9 @@ lint: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(SOAK)
 
 clean:
 	rm -rf .venv

@@ -49,6 +49,7 @@ class Cluster:
             "RAY_ADDRESS": "local",
             "CUDA_VISIBLE_DEVICES": "",
         }
+        self.logs = self.home / "ray/session_latest/logs"
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120)
@@ -92,9 +93,25 @@ class Cluster:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def serve(self, **args):
+    def use_production_set_up(self):
+        """HAProxy's files and side ports are fixed unless told otherwise, and would be shared."""
+        files = {
+            "CONFIG_FILE_LOC": "haproxy.cfg",
+            "SOCKET_PATH": "admin.sock",
+            "EXPORTER_SOCKET_PATH": "exporter.sock",
+            "METRICS_SOCKET_PATH": "metrics.sock",
+            "SERVER_STATE_BASE": "",
+            "SERVER_STATE_FILE": "server-state",
+        }
+        own = {name: self.home / "haproxy" / file for name, file in files.items()}
+        own |= {"METRICS_PORT": free_port(), "STATS_PORT": free_port()}
+        self.env |= {f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in own.items()}
+        self.env |= {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+
+    def serve(self, launcher=(), **args):
         """Start `loramux serve`, and let later commands join its Ray."""
-        server = self.start(*LORAMUX, "serve", "--config", self.write_config(**args))
+        config = self.write_config(**args)
+        server = self.server = self.start(*launcher, *LORAMUX, "serve", "--config", config)
         wait_for(lambda: "Try:" in self.log() or server.poll() is not None, START_TIMEOUT_S)
         assert server.poll() is None, self.log()
         self.env["RAY_ADDRESS"] = self.log().split("Ray is at ")[1].split()[0]
@@ -103,9 +120,8 @@ class Cluster:
     def log(self):
         return (self.home / "log").read_text()
 
-    def ingress_log(self):
-        logs = (self.home / "ray/session_latest/logs/serve").glob("*Ingress*")
-        return "".join(log.read_text() for log in logs)
+    def serve_log(self, component):
+        return "".join(log.read_text() for log in self.logs.glob(f"serve/*{component}*"))
 
     def status(self):
         """Empty while the server does not answer."""

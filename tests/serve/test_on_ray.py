@@ -17,7 +17,7 @@ MODELS, NUM_TOKENS = ["base", "rank_3", "alora"], 60
 def cluster(zoo):
     with Cluster() as cluster:
         cluster.env["PYTHONPATH"] = str(ROOT)
-        cluster.server = cluster.serve(
+        cluster.serve(
             model=str(zoo.base("llama")),
             served_name="base",
             adapter_dirs=[str(zoo.folder / "adapters")],
@@ -55,7 +55,7 @@ def test_a_request_id_is_returned_and_logged(cluster):
         "/tokenize", json={"prompt": "a"}, headers={"x-request-id": "r-17"}
     )
     assert response.headers["x-request-id"] == "r-17"
-    wait_for(lambda: "r-17" in cluster.ingress_log())
+    wait_for(lambda: "r-17" in cluster.serve_log("Ingress"))
 
 
 def test_the_handle_works_from_a_second_process(cluster):
@@ -83,7 +83,7 @@ def test_streams_survive_a_shard_and_the_router_dying_together(cluster, undistur
     for victim in victims:
         victim.kill()
     assert streams.finish() == undisturbed
-    wait_for(lambda: "lost replica" in cluster.ingress_log())  # so the kill came in mid-stream
+    wait_for(lambda: "lost replica" in cluster.serve_log("Ingress"))  # so it came in mid-stream
     assert answers_like(cluster.client, "late", zoo["rank_3"])
     cluster.wait_for_replicas(1, without=before)
 

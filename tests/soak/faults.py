@@ -1,0 +1,99 @@
+"""Kills the server's processes and fills its disk, and remembers when."""
+
+import math
+import re
+import time
+from collections import Counter, defaultdict
+
+NUM_REPLICAS = NUM_INGRESSES = 2
+FULL_FOR_S = 3.0
+ROUTING_LAG_S = 2.0
+"""For this long, Serve's proxy may still send requests to an ingress that has died."""
+
+# What the process's title contains, and the deployment that gets a new replica when it dies.
+VICTIMS = {
+    "shard": ("ShardActor", "Engine"),
+    "replica": ("loramux:Engine", "Engine"),
+    "router": ("loramux:Router", "Router"),
+    "ingress": ("loramux:Ingress", "Ingress"),
+}
+
+
+class Faults:
+    """Its methods block, so they run on a thread beside the traffic."""
+
+    def __init__(self, cluster, disk, hung_after_s, rng, tally):
+        self.hung_after_s = hung_after_s
+        self._cluster, self._disk, self._rng, self._tally = cluster, disk, rng, tally
+        self._felt_until = defaultdict(lambda: -math.inf)
+        self._killed_at = -math.inf
+
+    def felt_since(self, kind, moment):
+        """Whether a fault of this kind, or the recovery from it, has lasted past `moment`."""
+        return self._felt_until[kind] >= moment
+
+    def killed_since(self, moment):
+        return self._killed_at >= moment
+
+    def kill_for(self, seconds):
+        """First one process of every kind, however long that takes, and then any one or two."""
+        ends_at = time.monotonic() + seconds
+        self._fill_disk()
+        is_whole = self._kill(list(VICTIMS))
+        while is_whole and time.monotonic() < ends_at:
+            time.sleep(self._rng.uniform(2, 8))
+            if self._rng.random() < 0.3:
+                self._fill_disk()
+            is_whole = self._kill(self._rng.sample(list(VICTIMS), self._rng.randint(1, 2)))
+
+    def spare_for(self, seconds):
+        """Every process lives on, so that a leak can show."""
+        ends_at = time.monotonic() + seconds
+        while ends_at - time.monotonic() > 40:
+            time.sleep(30)
+            self._fill_disk()
+        time.sleep(max(0.0, ends_at - time.monotonic()))
+
+    def _fill_disk(self):
+        self._tally.say("The disk is full")
+        self._tally.counts["full_disks"] += 1
+        self._felt_until["disk"], ends_at = math.inf, time.monotonic() + FULL_FOR_S
+        while time.monotonic() < ends_at:
+            self._disk.fill(self._cluster)
+            time.sleep(0.1)
+        self._disk.free(self._cluster)
+        self._felt_until["disk"] = time.monotonic() + 1  # a failed look-up answers all who share it
+
+    def _kill(self, kinds):
+        """Return whether the server has replaced them."""
+        started_before, started_at = self._count_starts(), time.monotonic()
+        killed = Counter()
+        for kind in kinds:
+            title, deployment = VICTIMS[kind]
+            processes = self._cluster.processes(title)
+            # The older ingress lives through it all, so that whatever a fault leaks there adds up.
+            victim = processes[-1] if kind == "ingress" else self._rng.choice(processes)
+            self._tally.say(f"Killing the {kind} with process id {victim.pid}")
+            self._tally.counts[f"killed_{kind}"] += 1
+            self._killed_at = time.monotonic()
+            self._felt_until[kind] = (
+                self._killed_at + ROUTING_LAG_S if kind == "ingress" else math.inf
+            )
+            victim.kill()
+            killed[deployment] = 1
+            time.sleep(self._rng.uniform(0.5, 2))
+
+        wanted = started_before + killed
+        while not (self._count_starts() >= wanted and len(self._cluster.serving()) == NUM_REPLICAS):
+            if time.monotonic() - started_at > self.hung_after_s:
+                self._tally.fail("hangs", f"Not whole {self.hung_after_s:.0f} s after {kinds} died")
+                return False
+            time.sleep(0.5)
+        for kind in kinds:
+            self._felt_until[kind] = min(self._felt_until[kind], time.monotonic())
+        self._tally.say(f"Whole again after {time.monotonic() - started_at:.0f} s")
+        return True
+
+    def _count_starts(self):
+        log = self._cluster.serve_log("controller")
+        return Counter(re.findall(r"deployment='(\w+)'[^\n]* started successfully", log))

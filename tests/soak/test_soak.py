@@ -1,0 +1,70 @@
+"""The soak in short, and proof that its checks can fail."""
+
+import contextlib
+import dataclasses
+import math
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.serve.cluster import ROOT
+from tests.soak.ledger import Ledger
+from tests.soak.reference import TOLERANCE, Answer, Reference, draw
+from tests.soak.tally import Tally
+from tests.soak.watch import Watch
+from tests.zoo import cached_zoo
+
+
+@pytest.mark.timeout(900)
+def test_a_short_soak_passes():
+    command = [sys.executable, "-m", "tests.soak", "--seconds", "24"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_the_reference_notices_another_version_token_seed_or_logprob(temperature):
+    reference = Reference(cached_zoo().base("llama"))
+    prompt, token_ids, logprobs = [40, 7, 8, 9], [], []
+    for position in range(len(prompt), 16):
+        logits = reference.logits(1, prompt + token_ids)[-1:]
+        token_ids.append(int(draw(logits, temperature, 5, position)))
+        logprobs.append(float(logits.log_softmax(1)[0, token_ids[-1]]))
+
+    def find_fault(**changes):
+        answer = Answer(1, prompt, temperature, 5, token_ids, logprobs=[])
+        return reference.check(dataclasses.replace(answer, **changes))[0]
+
+    assert find_fault(logprobs=logprobs) is None
+    assert find_fault(adapter_number=2) and find_fault(adapter_number=None)
+    assert "token 11" in find_fault(token_ids=[*token_ids[:-1], token_ids[-1] ^ 1])
+    assert "logprob" in find_fault(logprobs=[logprobs[0] + 2 * TOLERANCE, *logprobs[1:]])
+    assert bool(find_fault(seed=6)) == bool(temperature)
+
+
+def test_an_old_version_may_answer_only_requests_from_before_the_swap_was_confirmed():
+    ledger = Ledger()
+    ledger.expect("sql", {"old", "new"})
+    during = time.monotonic()
+    ledger.expect("sql", {"new"})
+    time.sleep(0.001)
+    assert ledger.allows("sql", "old", during) and ledger.allows("sql", "new", during)
+    assert not ledger.allows("sql", "old", time.monotonic())
+    assert not ledger.allows("sql", "another name's", during)
+
+
+def test_the_watch_notices_leaked_memory_and_descriptors(tmp_path):
+    watch = Watch(SimpleNamespace(processes=lambda _: [psutil.Process()], serving=dict))
+    watch.sample()
+    between = time.monotonic()
+    with contextlib.ExitStack() as leaks:
+        leaks.callback(len, b"x" * 2**26)
+        for _ in range(20):
+            leaks.enter_context((tmp_path / "leak").open("w"))
+        watch.sample()
+    watch.judge((-math.inf, between), (between, math.inf), tally := Tally())
+    assert tally.failures["memory"] and tally.failures["descriptors"]

@@ -130,6 +130,10 @@ class Kernels(Protocol):
 
         `cos_sin` is float32 [table rows, rotary_dim]; dimension i pairs with i + rotary_dim / 2,
         and those past rotary_dim pass unchanged. Returns q as [rows, heads, head_dim].
+
+        An element of v that is not finite is stored as 0, and that element of k as NaN. A mask
+        can silence a key but not a value, which would spoil the chunk's earlier tokens, whose
+        pages other requests may share.
         """
 
     def attention(
@@ -137,8 +141,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """softmax(scale * q @ K.T) @ V over the keys up to each query's own position.
 
-        A `window` other than 0 keeps only the last `window` of those keys. Whatever else the
-        pages hold, NaN included, has no effect. Returns the shape of `queries`.
+        A `window` other than 0 keeps only the last `window` of those keys. Other keys, and
+        whatever lies past a sequence's end, have no effect even if NaN. Returns q's shape.
         """
 
     def routed_tiles(

@@ -1,11 +1,14 @@
 """Answers stay right while adapters and KV compete for a small pool."""
 
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
-from loramux import AdapterError, SamplingParams, SettingsError
+from loramux import AdapterError, LoramuxError, SamplingParams, SettingsError
 from loramux.engine.messages import AdapterRef, Request
 from tests.engine.checks import GREEDY, assert_matches_peft, assert_same, run_to_end, small_llm
 from tests.zoo import cached_zoo, save_random_adapter
@@ -124,3 +127,47 @@ def test_a_vanished_adapter_and_nan_logits_fail_only_their_own_requests(tmp_path
 def test_a_pool_too_small_for_the_length_asked_for_stops_start_up():
     with pytest.raises(SettingsError, match=r"holds 64 tokens.*100"):
         tight_llm(4, max_model_len=100)
+
+
+def test_a_token_that_turns_nan_does_not_spoil_the_cached_pages_before_it():
+    prefix, poison = LONG_PROMPT[:40], 7
+    with tight_llm(40) as llm:
+        (expected,) = llm.generate(prefix, GREEDY)
+    with tight_llm(40) as llm:
+        llm._engine.shards.local.runner._model.embedding.weight[poison] = torch.nan
+        with pytest.raises(LoramuxError, match="not finite"):
+            llm.generate([*prefix, poison, 8], GREEDY)
+        (result,) = llm.generate(prefix, GREEDY)
+    assert result.num_cached_tokens == 32
+    assert_same(result, expected)
+
+
+def test_adapters_that_alternate_on_a_long_prefix_with_cancels_match_peft():
+    zoo = cached_zoo()
+    entries = [None, zoo["llama_all_linear"], zoo["patterns"]]
+    model = AutoModelForCausalLM.from_pretrained(zoo.base("llama"), dtype=torch.float32)
+    model = PeftModel.from_pretrained(model, entries[1].adapter, "first")
+    model.load_adapter(entries[2].adapter, "second")
+    expected = model.generate(
+        input_ids=torch.tensor([LONG_PROMPT] * 3),
+        adapter_names=["__base__", "first", "second"],
+        max_new_tokens=GREEDY.max_tokens,
+        do_sample=False,
+        eos_token_id=None,
+    )[:, len(LONG_PROMPT) :].tolist()
+    assert len(set(map(tuple, expected))) == 3
+
+    with tight_llm(160, max_batch_tokens=24) as llm:
+        engine, tokens = llm._engine, defaultdict(list)
+        for number in range(100):
+            if number < 30:
+                engine.add(request(str(number), entries[number % 3], LONG_PROMPT))
+            if number % 4 == 3:
+                engine.abort(str(number - 3))
+            for output in engine.step():
+                tokens[int(output.request_id)].append(output.token_id)
+        for name, outputs in run_to_end(engine).items():
+            tokens[int(name)] += [output.token_id for output in outputs]
+        assert engine.status().counters.cached_prompt_tokens > 20 * 100
+    for number in range(30):
+        assert tokens[number] == expected[number % 3][: None if number % 4 else len(tokens[number])]

@@ -114,3 +114,24 @@ def test_rope_and_store_matches_its_twin(dtype, head_dim, rotary_dim, norm_shape
     assert torch.equal(ours.pages.isnan(), theirs.pages.isnan())
     assert ours.pages.isfinite().sum() == 4 * num_kv_heads * 2 * head_dim
     assert_close(ours.pages.nan_to_num(), theirs.pages.nan_to_num())
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(kernels, dtype, fault):
+    qkv, positions = randn(6, 4 * 32, dtype=dtype), ints(list(range(6)))
+    places, cos_sin = TokenPlaces(ints([0] * 6), positions, positions), randn(6, 32)
+    table = tiles.prefill_tiles(*np.array([[0], [6], [0], [0]], np.int32), 8)
+    work = AttentionTiles(Tiles.of(table[:0], 1, DEVICE), Tiles.of(table, 8, DEVICE), ints([[0]]))
+
+    def run():
+        kv = empty_kv([6], 1, 32, dtype)
+        queries = kernels.rope_and_store(qkv, None, None, cos_sin, places, kv)
+        return kernels.attention(queries, kv, work, SCALE, 0)
+
+    sound = run()
+    qkv[4, -3] = fault
+    spoiled = run()
+    assert torch.equal(spoiled[:4], sound[:4])
+    assert spoiled[4:].isnan().all()

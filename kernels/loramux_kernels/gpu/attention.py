@@ -221,7 +221,7 @@ def attention(
     # For each part and head: the weighted values, then the largest score and the softmax's mass.
     parts_shape = (len(tiles.decode.table), queries.shape[1], block_dim + 16)
     parts = queries.new_empty(parts_shape, dtype=torch.float32)
-    beside = tiles.prefill and tiles.prefill_stream
+    beside = tiles.prefill_stream if tiles.prefill else None
     if beside:
         beside.wait_stream(torch.cuda.current_stream())
     if tiles.prefill:

@@ -22,6 +22,16 @@ def _norm_weights(
     return tl.where(is_query, query_weight, key_weight).to(tl.float32)
 
 
+@triton.jit
+def _keep_values_finite(
+    heads: tl.tensor, paired_values: tl.tensor, is_value: tl.tensor
+) -> tl.tensor:
+    """Move the fault of a value that is not finite to its key. `heads` holds keys and values."""
+    is_sound = tl.abs(paired_values.to(heads.dtype)) < float("inf")
+    kept = tl.where(is_value & ~(tl.abs(heads) < float("inf")), 0.0, heads)
+    return tl.where(is_sound, kept, float("nan")).to(heads.dtype)
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _rope_and_store_kernel(
     qkv_ptr: tl.tensor,
@@ -70,6 +80,9 @@ def _rope_and_store_kernel(
     starts = (row * ALL_HEADS + heads) * HEAD_DIM
     first = load_with_delta(qkv_ptr, delta_ptr, starts + first_dims, inside)
     second = load_with_delta(qkv_ptr, delta_ptr, starts + second_dims, inside)
+    value_starts, is_key = starts + NUM_KV_HEADS * HEAD_DIM, ~is_query & ~is_value & in_head
+    first_values = load_with_delta(qkv_ptr, delta_ptr, value_starts + first_dims, is_key)
+    second_values = load_with_delta(qkv_ptr, delta_ptr, value_starts + second_dims, is_key)
     if query_norm_ptr is not None:
         squares = tl.sum(first * first + second * second, axis=1, keep_dims=True)
         inverse_rms = tl.rsqrt(squares / HEAD_DIM + eps)
@@ -81,10 +94,11 @@ def _rope_and_store_kernel(
         second = tl.where(is_value, second, second * inverse_rms * weights)
 
     cos_ptrs = cos_sin_ptr + tl.load(rope_rows_ptr + row) * 2 * HALF + pairs
-    cos = tl.where(is_value, 1.0, tl.load(cos_ptrs, mask=pairs < HALF, other=1.0))
-    sin = tl.where(is_value, 0.0, tl.load(cos_ptrs + HALF, mask=pairs < HALF, other=0.0))
-    rotated_first = (first * cos - second * sin).to(kv_ptr.dtype.element_ty)
-    rotated_second = (second * cos + first * sin).to(kv_ptr.dtype.element_ty)
+    cos = tl.load(cos_ptrs, mask=pairs < HALF, other=1.0)
+    sin = tl.load(cos_ptrs + HALF, mask=pairs < HALF, other=0.0)
+    dtype = kv_ptr.dtype.element_ty
+    rotated_first = tl.where(is_value, first, first * cos - second * sin).to(dtype)
+    rotated_second = tl.where(is_value, second, second * cos + first * sin).to(dtype)
 
     query_ptrs = queries_ptr + (row * NUM_HEADS + heads) * HEAD_DIM
     tl.store(query_ptrs + first_dims, rotated_first, mask=inside & is_query)
@@ -96,8 +110,10 @@ def _rope_and_store_kernel(
     kv_ptrs = (
         kv_ptr + page * PAGE_STRIDE + (planes * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_DIM
     )
-    tl.store(kv_ptrs + first_dims, rotated_first, mask=inside & (heads >= NUM_HEADS))
-    tl.store(kv_ptrs + second_dims, rotated_second, mask=inside & (heads >= NUM_HEADS))
+    stored_first = _keep_values_finite(rotated_first, first_values, is_value)
+    stored_second = _keep_values_finite(rotated_second, second_values, is_value)
+    tl.store(kv_ptrs + first_dims, stored_first, mask=inside & (heads >= NUM_HEADS))
+    tl.store(kv_ptrs + second_dims, stored_second, mask=inside & (heads >= NUM_HEADS))
 
 
 def rope_and_store(

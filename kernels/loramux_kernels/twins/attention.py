@@ -1,6 +1,8 @@
 """The twins of the kernels that write and read paged KV."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -43,8 +45,10 @@ def rope_and_store(
     real = places.seats >= 0
     positions = places.positions[real]
     pages = kv.page_tables[places.seats[real], positions // page_tokens]
-    stored = torch.stack([rotate(keys), values], dim=2)[real]
-    kv.pages[pages, :, :, positions % page_tokens] = stored.to(kv.pages.dtype)
+    values = values.to(kv.pages.dtype)
+    keys = rotate(keys).to(values.dtype).where(values.isfinite(), torch.nan)
+    stored = torch.stack([keys, values.nan_to_num(0, 0, 0)], dim=2)
+    kv.pages[pages, :, :, positions % page_tokens] = stored[real]
     return rotate(queries).to(qkv.dtype)
 
 
@@ -63,16 +67,22 @@ def attention(
     for rows, places, visible in memo[name]:
         gathered = vectors.index_select(0, places.flatten()).view(*places.shape, head_dim)
         keys, values = gathered.float().unbind(2)
-        attended = functional.scaled_dot_product_attention(
-            queries[rows].float().transpose(1, 2),
-            keys,
-            values,
-            visible,
-            scale=scale,
-            enable_gqa=True,
-        )
+        attended = _attend(queries[rows].float().transpose(1, 2), keys, values, visible, scale)
         out[rows] = attended.transpose(1, 2).to(out.dtype)
     return out
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """All are [tiles, heads, tokens, head_dim], but `visible` is [tiles, 1, queries, keys]."""
+    attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    if math.isfinite(keys.sum()):
+        return attend(queries, keys, values, visible)
+    # torch adds its mask to the scores, so a NaN key would reach the queries that cannot see it.
+    is_bad = ~keys.isfinite().all(3).repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
+    sees_bad = (visible & is_bad[:, :, None]).any(3, keepdim=True)
+    return attend(queries, keys.nan_to_num(0, 0, 0), values, visible).masked_fill(
+        sees_bad, torch.nan
+    )
 
 
 def _batch_tiles(tiles: AttentionTiles) -> Iterator[Tensor]:

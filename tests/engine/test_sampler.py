@@ -171,3 +171,15 @@ def test_a_grammar_that_fails_midway_is_an_error_and_not_a_stop(llm):
     outputs = run_to_end(engine)
     assert [output.finish_reason for output in outputs["whole"]] == [None] * 3 + ["stop"]
     assert "grammar cannot be followed" in str(outputs["broken"][-1].error)
+
+
+def test_own_stop_tokens_wait_for_the_grammar_and_index_no_new_vocabulary(llm, monkeypatch):
+    monkeypatch.setattr(llguidance, "LLTokenizer", None)
+    grammar = llguidance.LLMatcher.grammar_from_regex("[0-9]{3,}")
+    seven, letter = (llm._tokenizer.encode(text)[-1] for text in "7x")
+    for stop in (seven, letter):
+        params = SamplingParams(temperature=0, logit_bias={stop: 100}, stop_token_ids=[stop])
+        llm._engine.add(Request(id="a", prompt_token_ids=PROMPT, params=params, grammar=grammar))
+        *digits, last = run_to_end(llm._engine)["a"]
+        assert len(digits) == 3 and llm._tokenizer.decode([d.token_id for d in digits]).isdigit()
+        assert (last.token_id, last.finish_reason) == (stop, "stop")

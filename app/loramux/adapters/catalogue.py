@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from loramux.adapters.fork_server import ForkServer
 from loramux.adapters.manifests import check_name
 from loramux.adapters.sources import FolderSource, Source
 from loramux.adapters.store import AdapterStore, StoredVersion, Vet
-from loramux.engine.fork_server import ForkServer
 from loramux.engine.messages import AdapterRef
 from loramux.errors import UnknownAdapterError, naming_adapter, suggest
 from loramux.models.checkpoint import Checkpoint

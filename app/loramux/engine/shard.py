@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loramux.adapters.fork_server import ForkServer
 from loramux.adapters.packing import PackedAdapter, pack_adapter
 from loramux.config import EngineSettings
 from loramux.engine import sizing
 from loramux.engine.adapter_loader import AdapterLoader
 from loramux.engine.adapter_pages import AdapterPages, count_slots
 from loramux.engine.batch_buffer import BatchBuffer, BatchShape
-from loramux.engine.fork_server import ForkServer
 from loramux.engine.graphs import StepGraphs, plan_shapes
 from loramux.engine.messages import EngineLimits
 from loramux.engine.runner import Runner
@@ -46,7 +46,9 @@ class Shard:
         description: ModelDescription,
         device: torch.device,
         parallel: TensorParallel,
+        least: Callable[[int], int],
     ) -> None:
+        """`least` returns the least of the numbers that the shards call it with."""
         started_s, spec = time.monotonic(), description.spec
         self.device = device
         parts = Parts(
@@ -63,7 +65,8 @@ class Shard:
         model = Decoder(parts, num_positions)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
 
-        self.pool = _allocate_pool(settings, parts)
+        num_pages = least(sizing.count_pages(settings, parts.layout, device, parts.dtype))
+        self.pool = _allocate_pool(num_pages, parts)
         self.limits = EngineLimits(
             max_model_len=sizing.fit_model_len(settings, spec, len(self.pool)),
             num_pages=len(self.pool),
@@ -120,11 +123,9 @@ def _choose_packer(
     return partial(forks.call, partial(pack_adapter, base=base, layout=layout, dtype=parts.dtype))
 
 
-def _allocate_pool(settings: EngineSettings, parts: Parts) -> Tensor:
-    """[pages, elements of a page]: as many pages as the shard with the least room can hold."""
+def _allocate_pool(num_pages: int, parts: Parts) -> Tensor:
+    """[pages, elements of a page]"""
     layout, device = parts.layout, parts.device
-    own_count = torch.tensor([sizing.count_pages(settings, layout, device, parts.dtype)])
-    num_pages = int(layout.parallel.all_gather(own_count.to(device)).min())
     try:
         return torch.empty(
             num_pages, math.prod(layout.page_shape()), dtype=parts.dtype, device=device

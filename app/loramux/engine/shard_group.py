@@ -19,8 +19,6 @@ from loramux.models.description import ModelDescription
 from loramux.models.parallel import TensorParallel
 from loramux_kernels.tiles import Ints
 
-__all__ = ["Rendezvous", "ShardGroup", "follow"]
-
 _FIRST_MESSAGE_BYTES = 16384  # a decode step's plan fits, and so takes one broadcast
 
 
@@ -129,7 +127,14 @@ def _start_shard(
     if rendezvous is not None:
         orders = rendezvous.connect_orders(tp_rank, settings.tensor_parallel)
         parallel = rendezvous.connect_tensors(tp_rank, settings.tensor_parallel, device)
-    return orders, Shard(settings, description, device, parallel)
+
+    def least(number: int) -> int:
+        """Through gloo, which notices a shard that died while loading. NCCL would wait for it."""
+        if orders is None:
+            return number
+        return int(min(_broadcast(orders, sender, number) for sender in range(parallel.size)))
+
+    return orders, Shard(settings, description, device, parallel, least)
 
 
 def _worst_first(transfer: Transfer) -> tuple[bool, tuple[int, ...]]:

@@ -2,6 +2,8 @@
 
 import math
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -16,6 +18,10 @@ GIB = 2**30
 _CPU_POOL_BYTES = GIB
 _MOST_DEFAULT_PAGES = 2**17  # two million tokens; only a tiny model's pages would be more
 _GPU_HEADROOM = 0.05  # of the card: for the graphs themselves, cuBLAS, NCCL and fragmentation
+_CONTAINER_LIMITS = (  # under cgroups 2 and 1
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
 
 
 def choose_device(name: str, tp_rank: int = 0) -> torch.device:
@@ -94,8 +100,16 @@ def choose_host_cache_bytes(settings: EngineSettings, device: torch.device) -> i
         return settings.host_cache_bytes
     if device.type == "cpu":
         return _CPU_POOL_BYTES
-    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min(memory_bytes // 4 // settings.tensor_parallel, 32 * GIB)
+    return min(_host_memory_bytes() // 4 // settings.tensor_parallel, 32 * GIB)
+
+
+def _host_memory_bytes() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    bounds = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # it holds "max" where there is no limit
+            bounds.append(int(file.read_text()))
+    return min(bounds)
 
 
 def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.dtype) -> int:

@@ -24,7 +24,7 @@ from loramux.errors import UnavailableError
 
 _Result = TypeVar("_Result")
 
-_HELPER = "import sys; from loramux.engine.fork_server import serve; serve(int(sys.argv[1]))"
+_HELPER = "import sys; from loramux.adapters.fork_server import serve; serve(int(sys.argv[1]))"
 _HELPER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",  # a process with threads cannot safely fork

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import vllm_peer
 from benchmarks.chart import draw
 
 
@@ -34,7 +35,7 @@ def main() -> None:
     for module in ("ours", "served", "experts", "lora_kernels"):
         run(module)
     if has_vllm(arguments.vllm_python):
-        for case in ("uniform", "base", "zipf"):
+        for case in vllm_peer.CASES:
             run("vllm_peer", case, python=arguments.vllm_python)
     draw(arguments.folder, Path("docs/throughput.svg"))
 

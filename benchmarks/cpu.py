@@ -47,14 +47,17 @@ def main(report: Report) -> None:
     names = [fixtures.adapter_name(number) for number in range(16)]
     folders = fixtures.write_adapters(fixtures.ROOT / "smollm2", config, names)
     ours = Subject(Path(DEFAULT_MODEL), random_weights=False, device="cpu", adapters=folders)
-    jobs, outputs = short_prompts(names, 32, length=32), []
-    report["threads"] = torch.get_num_threads()
-    for name, generate in (("loramux", ours), ("PEFT", Peft(folders))):
+    engines = {"loramux": ours, "PEFT": Peft(folders)}
+    jobs, runs = short_prompts(names, 32, length=32), {name: [] for name in engines}
+    for generate in engines.values():
         generate(short_prompts(names, 2, length=32))
-        runs = [timed(generate, jobs) for _ in range(3)]
-        report[name] = tokens_per_s(jobs, statistics.median(elapsed_s for elapsed_s, _ in runs))
-        outputs.append(runs[0][1])
-    if outputs[0] != outputs[1]:
+    for _ in range(3):  # in turns, so that a change in the machine's speed meets both
+        for name, generate in engines.items():
+            runs[name].append(timed(generate, jobs))
+    report["threads"] = torch.get_num_threads()
+    for name, own in runs.items():
+        report[name] = tokens_per_s(jobs, statistics.median(elapsed_s for elapsed_s, _ in own))
+    if runs["loramux"][0][1] != runs["PEFT"][0][1]:
         raise SystemExit("The two engines' tokens differ")
 
 

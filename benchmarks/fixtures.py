@@ -1,6 +1,7 @@
 """Model folders without weights, and adapters with random ones. Each is written once."""
 
 import json
+import os
 import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -108,7 +109,9 @@ def write_adapters(
 
     names = list(names)
     with ThreadPoolExecutor(8) as threads:
-        return dict(zip(names, threads.map(write, names), strict=True))
+        folders = dict(zip(names, threads.map(write, names), strict=True))
+    os.sync()  # or the disk would be busy with them during a timed run
+    return folders
 
 
 def _module_shapes(

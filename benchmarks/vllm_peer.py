@@ -1,8 +1,8 @@
-"""vLLM at its best known settings: `python -m benchmarks.vllm_peer OUT.json [base|uniform|zipf]`.
+"""vLLM at its best known settings: `python -m benchmarks.vllm_peer OUT.json CASE`.
 
-Each case needs an engine of its own. The settings: LoRA kernels tuned for an H100
-(`vllm_kernel_configs/`), LoRA on a second stream and on the seven projections only, a slot for each
-adapter, and CUDA graphs for mixed steps.
+Each case (uniform, zipf, base, one) needs an engine of its own. The settings: LoRA kernels tuned
+for an H100 (`vllm_kernel_configs/`), LoRA on a second stream and on the seven projections only, a
+slot for each adapter, and CUDA graphs for mixed steps.
 """
 
 import os
@@ -24,7 +24,12 @@ from benchmarks.measure import (
 )
 from loramux.workload import make_workload
 
-SLOTS = {"base": 0, "uniform": 64, "zipf": 256}
+CASES = {  # the traffic, vLLM's slots, and the name of each pass
+    "uniform": ("uniform:64", 64, ["W, 64 adapters"]),
+    "zipf": ("zipf:1000", 256, ["W, Zipf, first pass", "W, Zipf, second pass"]),
+    "base": ("none", 0, ["W, no adapters"]),
+    "one": ("uniform:1", 1, ["W, 1 adapter"]),
+}
 KV_BYTES = 28 * 2**30  # the 256 longest requests of W hold 22 GiB, so none is ever preempted
 CAPTURE_SIZES = [1, 2, 4, 8, *range(16, 257, 16), *range(320, 1025, 64)]
 
@@ -92,29 +97,20 @@ class Peer:
 
 
 def main(report: Report, case: str) -> None:
-    numbers = {
-        "base": [],
-        "uniform": range(64),
-        "zipf": [request.adapter for request in make_workload("zipf:1000")],
-    }
-    folders = fixtures.llama_adapters(numbers[case])
+    traffic, num_slots, passes = CASES[case]
+    folders = fixtures.llama_adapters(request.adapter for request in make_workload(traffic))
     # Under a name of its own, so that it is no help to the first pass.
     spare = {"spare": next(iter(folders.values()))} if case == "zipf" else {}
     started_s = time.perf_counter()
-    peer = Peer(SLOTS[case], folders | spare)
-    report[f"start-up with {SLOTS[case]} slots, s"] = round(time.perf_counter() - started_s, 1)
+    peer = Peer(num_slots, folders | spare)
+    report[f"start-up with {num_slots} slots, s"] = round(time.perf_counter() - started_s, 1)
     peer.warm_up(list(spare or folders) or [None])
 
-    if case == "base":
-        report["W, no adapters"] = peer.throughput("none")
-    elif case == "zipf":
-        report["W, Zipf, first pass"] = peer.throughput("zipf:1000")
-        report["W, Zipf, second pass"] = peer.throughput("zipf:1000")
-    else:
-        report["W, 64 adapters"] = peer.throughput("uniform:64")
+    for row in passes:
+        report[row] = peer.throughput(traffic)
+    if case == "uniform":
         for size in DECODE_BATCHES:
             report[f"decode ms, batch {size}"] = decode_step_ms(peer, list(folders)[:size])
-        report["W, 1 adapter"] = peer.throughput("uniform:1")
 
 
 if __name__ == "__main__":

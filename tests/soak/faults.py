@@ -55,10 +55,14 @@ class Faults:
         time.sleep(max(0.0, ends_at - time.monotonic()))
 
     def _fill_disk(self):
+        """For a few seconds, and on a slow machine until some write has met it."""
+        counts, started_at = self._tally.counts, time.monotonic()
         self._tally.say("The disk is full")
-        self._tally.counts["full_disks"] += 1
-        self._felt_until["disk"], ends_at = math.inf, time.monotonic() + FULL_FOR_S
-        while time.monotonic() < ends_at:
+        counts["full_disks"] += 1
+        self._felt_until["disk"], num_refused = math.inf, counts["503_full_disk"]
+        while time.monotonic() - started_at < (
+            FULL_FOR_S if counts["503_full_disk"] > num_refused else self.hung_after_s
+        ):
             self._disk.fill(self._cluster)
             time.sleep(0.1)
         self._disk.free(self._cluster)

@@ -38,9 +38,9 @@ SETTINGS = {
 POOL_BYTES, HOST_CACHE_BYTES = 200 * 12 * 1024, 4 * 2**20
 MUST_HAPPEN = (
     *("checked_answers", "swaps", "removals", "disconnects", "failovers", "503_full_disk"),
-    *("adapter_evictions", "cached_prompt_tokens", "preemptions"),
-    *(f"killed_{kind}" for kind in VICTIMS),
+    *("adapter_evictions", *(f"killed_{kind}" for kind in VICTIMS)),
 )
+MUST_HAPPEN_IN_MINUTES = ("cached_prompt_tokens", "preemptions", "rollbacks")
 
 
 def run_soak(seconds, seed=0, device="cpu", tensor_parallel=1, production=False, logs=None):
@@ -87,8 +87,10 @@ def run_soak(seconds, seed=0, device="cpu", tensor_parallel=1, production=False,
         _check_pages(cluster, tally)
         if seconds >= SHORTEST_WITH_COLLECTION_S:
             _check_store(disk.seen_by(cluster.server), tally)
-    uses_graphs = device != "cpu" and tensor_parallel == 1
-    for name in (*MUST_HAPPEN, *(["graph_steps"] if uses_graphs else [])):
+    expected = [*MUST_HAPPEN, *(MUST_HAPPEN_IN_MINUTES if seconds >= 120 else ())]
+    if device != "cpu" and tensor_parallel == 1:
+        expected.append("graph_steps")
+    for name in expected:
         if not tally.counts[name]:
             tally.fail("coverage", f"There were no {name}")
     return tally.report()

@@ -87,6 +87,9 @@ def _connect(ray_address: str | None) -> Iterator[None]:
 
 
 def _run(settings: Settings, is_local: bool) -> None:
+    # Serve's throughput mode forbids calls from outside an event loop, which this process makes.
+    # Ray has started, so its workers do not inherit this; Serve reads it on import.
+    os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"
     import ray
     from ray import serve
 

@@ -49,5 +49,5 @@ def test_an_installed_loramux_serves_the_demo_beside_a_users_own_modules(source,
         wait_for(lambda: "Try:" in cluster.log() or server.poll() is not None, START_TIMEOUT_S)
         assert [model.id for model in cluster.client.models.list()][1:] == sorted(DEMO_ADAPTERS)
         flags = ["--url", cluster.url, "-m", "pirate", "--temperature", 0, "--max-tokens", 8]
-        assert cluster.run(loramux, "chat", "Why do cats purr?", *flags).startswith("Arr")
+        assert "matey" in cluster.run(loramux, "chat", "Why do cats purr?", *flags)
         assert cluster.http.get("/static/main.js").is_success

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -20,10 +21,12 @@ def main():
     path, logs = options.pop("json"), options.pop("logs")
 
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    from tests.soak.soak import run_soak  # slow, and the checker's processes import this module
+    from tests.soak.soak import Soak  # slow, and the checker's processes import this module
     from tests.soak.tally import BARS
 
-    report = options | run_soak(**options, logs=logs)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt_once)
+    report = options | Soak(**options).run(logs)
     if path:
         path.write_text(json.dumps(report, indent=2) + "\n")
     print()
@@ -35,9 +38,16 @@ def main():
     print()
     for bar, meaning in BARS.items():
         count = report["failures"][bar]
-        print(f"{f'FAILED {count} times' if count else 'ok':>18}  {meaning}")
+        print(f"{'not reached' if count is None else f'{count} failures':>14}  {meaning}")
     print("\nThe soak", "passed" if report["passed"] else "FAILED")
     sys.exit(not report["passed"])
+
+
+def _interrupt_once(*_):
+    """A second signal, as `timeout` sends, must not cut short the report or the server's end."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -19,7 +20,6 @@ class Checker:
         self._interval_s = 1 / (CHECKS_PER_S_PER_PROCESS * num_processes)
         self._most_pending = 2 * num_processes
         self._tally, self._pending, self._next_at = tally, set(), 0.0
-        self.largest_error = 0.0
 
     def offer(self, answer, label, disturbed):
         """An answer that a fault may have `disturbed` is always checked, and others in passing."""
@@ -31,7 +31,11 @@ class Checker:
 
     async def finish(self):
         await asyncio.gather(*self._pending)
-        self._processes.shutdown()
+
+    def close(self):
+        for task in self._pending:
+            task.cancel()
+        self._processes.shutdown(cancel_futures=True)
 
     async def _check(self, answer, label):
         try:
@@ -40,13 +44,14 @@ class Checker:
             self._tally.fail("answers", f"{label} could not be checked: {failure!r}")
             return
         self._tally.counts.update(checked_answers=1, checked_tokens=len(answer.token_ids))
-        self.largest_error = max(self.largest_error, error)
+        self._tally.keep_largest("largest_logprob_error", error)
         if fault:
             self._tally.fail("answers", f"{label}: {fault}")
 
 
 def _start(base):
     global _reference
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     import torch
 
     from tests.soak.reference import Reference

@@ -40,7 +40,7 @@ class SmallFileSystem:
             os.posix_fallocate(file.fileno(), file.tell(), space.f_bavail * space.f_frsize)
 
     def free(self, cluster):
-        (self.seen_by(cluster.server) / "ballast").unlink()
+        (self.seen_by(cluster.server) / "ballast").unlink(missing_ok=True)
 
 
 class FileSizeLimit:

@@ -1,5 +1,6 @@
 """Kills the server's processes and fills its disk, and remembers when."""
 
+import asyncio
 import math
 import re
 import time
@@ -20,10 +21,9 @@ VICTIMS = {
 
 
 class Faults:
-    """Its methods block, so they run on a thread beside the traffic."""
-
     def __init__(self, cluster, disk, hung_after_s, rng, tally):
         self.hung_after_s = hung_after_s
+        self.disk_error = disk.error
         self._cluster, self._disk, self._rng, self._tally = cluster, disk, rng, tally
         self._felt_until = defaultdict(lambda: -math.inf)
         self._killed_at = -math.inf
@@ -35,68 +35,69 @@ class Faults:
     def killed_since(self, moment):
         return self._killed_at >= moment
 
-    def kill_for(self, seconds):
+    async def kill_for(self, seconds):
         """First one process of every kind, however long that takes, and then any one or two."""
         ends_at = time.monotonic() + seconds
-        self._fill_disk()
-        is_whole = self._kill(list(VICTIMS))
+        await self._fill_disk()
+        is_whole = await self._kill(list(VICTIMS))
         while is_whole and time.monotonic() < ends_at:
-            time.sleep(self._rng.uniform(2, 8))
+            await asyncio.sleep(self._rng.uniform(2, 8))
             if self._rng.random() < 0.3:
-                self._fill_disk()
-            is_whole = self._kill(self._rng.sample(list(VICTIMS), self._rng.randint(1, 2)))
+                await self._fill_disk()
+            is_whole = await self._kill(self._rng.sample(list(VICTIMS), self._rng.randint(1, 2)))
 
-    def spare_for(self, seconds):
+    async def spare_for(self, seconds):
         """Every process lives on, so that a leak can show."""
         ends_at = time.monotonic() + seconds
         while ends_at - time.monotonic() > 40:
-            time.sleep(30)
-            self._fill_disk()
-        time.sleep(max(0.0, ends_at - time.monotonic()))
+            await asyncio.sleep(30)
+            await self._fill_disk()
+        await asyncio.sleep(ends_at - time.monotonic())
 
-    def _fill_disk(self):
+    async def _fill_disk(self):
         """For a few seconds, and on a slow machine until some write has met it."""
         counts, started_at = self._tally.counts, time.monotonic()
         self._tally.say("The disk is full")
         counts["full_disks"] += 1
         self._felt_until["disk"], num_refused = math.inf, counts["503_full_disk"]
-        while time.monotonic() - started_at < (
-            FULL_FOR_S if counts["503_full_disk"] > num_refused else self.hung_after_s
-        ):
-            self._disk.fill(self._cluster)
-            time.sleep(0.1)
-        self._disk.free(self._cluster)
+        try:
+            while time.monotonic() - started_at < (
+                FULL_FOR_S if counts["503_full_disk"] > num_refused else self.hung_after_s
+            ):
+                await asyncio.to_thread(self._disk.fill, self._cluster)
+                await asyncio.sleep(0.1)
+        finally:
+            self._disk.free(self._cluster)
         self._felt_until["disk"] = time.monotonic() + 1  # a failed look-up answers all who share it
 
-    def _kill(self, kinds):
+    async def _kill(self, kinds):
         """Return whether the server has replaced them."""
-        started_before, started_at = self._count_starts(), time.monotonic()
-        killed = Counter()
+        started_at = time.monotonic()
+        wanted_starts = self._count_starts() + Counter({VICTIMS[kind][1] for kind in kinds})
         for kind in kinds:
-            title, deployment = VICTIMS[kind]
-            processes = self._cluster.processes(title)
+            processes = await asyncio.to_thread(self._cluster.processes, VICTIMS[kind][0])
             # The older ingress lives through it all, so that whatever a fault leaks there adds up.
             victim = processes[-1] if kind == "ingress" else self._rng.choice(processes)
             self._tally.say(f"Killing the {kind} with process id {victim.pid}")
             self._tally.counts[f"killed_{kind}"] += 1
-            self._killed_at = time.monotonic()
-            self._felt_until[kind] = (
-                self._killed_at + ROUTING_LAG_S if kind == "ingress" else math.inf
-            )
+            self._killed_at = now = time.monotonic()
+            self._felt_until[kind] = now + ROUTING_LAG_S if kind == "ingress" else math.inf
             victim.kill()
-            killed[deployment] = 1
-            time.sleep(self._rng.uniform(0.5, 2))
+            await asyncio.sleep(self._rng.uniform(0.5, 2))
 
-        wanted = started_before + killed
-        while not (self._count_starts() >= wanted and len(self._cluster.serving()) == NUM_REPLICAS):
+        while not await asyncio.to_thread(self._is_whole, wanted_starts):
             if time.monotonic() - started_at > self.hung_after_s:
                 self._tally.fail("hangs", f"Not whole {self.hung_after_s:.0f} s after {kinds} died")
                 return False
-            time.sleep(0.5)
+            await asyncio.sleep(0.5)
         for kind in kinds:
             self._felt_until[kind] = min(self._felt_until[kind], time.monotonic())
         self._tally.say(f"Whole again after {time.monotonic() - started_at:.0f} s")
         return True
+
+    def _is_whole(self, wanted_starts):
+        is_replaced = self._count_starts() >= wanted_starts
+        return is_replaced and len(self._cluster.serving()) == NUM_REPLICAS
 
     def _count_starts(self):
         log = self._cluster.serve_log("controller")

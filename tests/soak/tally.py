@@ -12,6 +12,7 @@ BARS = {
     "descriptors": "flat file descriptors",
     "coverage": "everything that it means to provoke has happened",
 }
+_JUDGED_WITH = {"pages": "left_at_the_end", "memory": "processes", "descriptors": "processes"}
 _MOST_EXAMPLES = 10
 
 
@@ -25,15 +26,22 @@ class Tally:
     def say(self, text):
         print(f"[{time.monotonic() - self._started_at:6.1f} s] {text}", flush=True)
 
+    def keep_largest(self, name, value):
+        self.figures[name] = max(self.figures.get(name, 0), float(f"{value:.3g}"))
+
     def fail(self, bar, text):
         self.failures[bar].append(text)
         if len(self.failures[bar]) <= _MOST_EXAMPLES:
             self.say(f"FAILED {bar}: {text}")
 
     def report(self):
+        failures = {bar: len(texts) for bar, texts in self.failures.items()}
+        for bar, figure in _JUDGED_WITH.items():
+            if figure not in self.figures:
+                failures[bar] = None
         return {
             "passed": not any(self.failures.values()),
-            "failures": {bar: len(texts) for bar, texts in self.failures.items()},
+            "failures": failures,
             "examples": [text for each in self.failures.values() for text in each[:_MOST_EXAMPLES]],
             "counts": dict(sorted(self.counts.items())),
             **self.figures,

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import json
+import random
 import time
 from dataclasses import dataclass, field
 
 import aiohttp
 
 from tests.soak.adapters import VOCAB_SIZE, write_files
-from tests.soak.ledger import ABSENT, Ledger
+from tests.soak.ledger import ABSENT
 from tests.soak.reference import Answer
 
 NUM_NAMES = 400
@@ -26,7 +27,7 @@ class Reply:
     bodies: list[dict] = field(default_factory=list)
 
 
-def write_catalogue(folder, ledger: Ledger):
+def write_catalogue(folder, ledger):
     """Return each name's version before any change. Most have a folder, to which they fall back."""
     originals = {}
     for number in range(NUM_NAMES):
@@ -40,14 +41,13 @@ def write_catalogue(folder, ledger: Ledger):
 
 
 class Traffic:
-    def __init__(self, http, originals, ledger, faults, disk, checker, rng, tally):
+    def __init__(self, http, originals, ledger, faults, checker, seed, tally):
         self._http, self._originals, self._ledger, self._faults = http, originals, ledger, faults
-        self._disk, self._checker, self._rng, self._tally = disk, checker, rng, tally
+        self._checker, self._rng, self._tally = checker, random.Random(f"traffic {seed}"), tally
         self._names = list(originals)
         self._popularity = list(itertools.accumulate(n**-0.8 for n in range(1, NUM_NAMES + 1)))
-        self._stems = [rng.choices(range(VOCAB_SIZE), k=280) for _ in range(3)]
+        self._stems = [self._rng.choices(range(VOCAB_SIZE), k=280) for _ in range(3)]
         self._changing = set()
-        self.longest_wait_s = 0.0
         self.stopped = False
 
     async def generate_until_stopped(self):
@@ -156,7 +156,7 @@ class Traffic:
                 self._tally.fail("answers", f"{method} {route} gave {name} the version {version}")
             self._ledger.expect(name, {version})
             return
-        if reply.status in harmless or self._disk.error in reply.error:
+        if reply.status in harmless or self._faults.disk_error in reply.error:
             self._ledger.expect(name, before)
         if reply.status not in harmless:
             self._judge_failure(f"{method} {route}", reply, is_change=True)
@@ -169,7 +169,7 @@ class Traffic:
 
         status, error = reply.status, reply.error
         excuses = {
-            "503_full_disk": status == 503 and felt("disk") and self._disk.error in error,
+            "503_full_disk": status == 503 and felt("disk") and self._faults.disk_error in error,
             "503_change_as_router_died": status == 503 and felt("router") and is_change,
             "503_three_replicas_died": status == 503
             and felt("shard", "replica")
@@ -198,7 +198,7 @@ class Traffic:
                     await _read_events(response, reply)
                 else:
                     reply.bodies, reply.status = [await response.json()], 200
-        self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - reply.started_at)
+        self._tally.keep_largest("longest_request_s", time.monotonic() - reply.started_at)
 
 
 async def _read_events(response, reply):

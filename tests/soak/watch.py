@@ -29,6 +29,7 @@ class Watch:
         self._cluster = cluster
         self._samples = defaultdict(list)  # by role and process id
         self._counters = {}  # by replica, the dead included
+        self.sampled_at = time.monotonic()
 
     def sample(self):
         for process in self._cluster.processes(""):
@@ -39,6 +40,7 @@ class Watch:
                 self._samples[label].append(
                     Sample(time.monotonic(), private_mib, process.num_fds())
                 )
+        self.sampled_at = time.monotonic()
         for name, replica in self._cluster.serving().items():
             self._counters[name] = replica["counters"]
 
@@ -65,7 +67,7 @@ class Watch:
                 tally.fail("descriptors", f"{label} grew: {rows[label]['descriptors']}")
         if not rows:
             tally.fail("coverage", "No process was sampled both early and late")
-        return rows
+        tally.figures["processes"] = rows
 
 
 def _median(samples, start, end):

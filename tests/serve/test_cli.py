@@ -145,3 +145,10 @@ def test_a_shard_uses_the_gpu_that_ray_gave_it(monkeypatch, visible, device):
     monkeypatch.setattr(ray, "get_gpu_ids", lambda: [5])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert plan(monkeypatch, 8).find_device() == device
+
+
+def test_a_key_or_a_url_that_cannot_work_is_named(server):
+    with pytest.raises(LoramuxError, match="API key has characters"):
+        run("status", "--api-key", "“key”", url=server.url)
+    with pytest.raises(LoramuxError, match="not a model server's route"):
+        run("status", url=f"{server.url}/?")

@@ -28,3 +28,5 @@ def main() -> None:
         app()
     except LoramuxError as error:
         sys.exit(f"Error: {error.message}")
+    except PermissionError as error:
+        sys.exit(f"Error: {error}")

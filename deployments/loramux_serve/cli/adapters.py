@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,7 +47,7 @@ def add(
     """Register an adapter, or swap the one that has this name."""
     client = Client(url, api_key)
     fields = {"name": name, "dry_run": dry_run} | ({} if pin is None else {"pinned": pin})
-    folder = Path(source).expanduser() if source and not compose else None
+    folder = Path(os.path.expanduser(source)) if source and not compose else None  # noqa: PTH111
     if folder and (folder.is_dir() if upload is None else upload):
         with contextlib.ExitStack() as stack:
             files = [
@@ -68,12 +69,13 @@ def list_adapters(
     as_json: AsJson = False,
 ) -> None:
     """List the adapters."""
-    client, page = Client(url, api_key), {"has_more": True}
+    client, has_more = Client(url, api_key), True
     adapters: list[dict[str, Any]] = []
-    while page["has_more"]:
+    while has_more:
         query = {"search": search, "after": adapters[-1]["name"] if adapters else "", "limit": 1000}
-        page = fetched = client.call("GET", "/v1/adapters", params=query)
-        adapters += fetched["data"]
+        page = client.call("GET", "/v1/adapters", params=query)
+        adapters += page["data"]
+        has_more = page["has_more"]
     if as_json:
         print(json.dumps(adapters, indent=2))
         return

@@ -29,7 +29,10 @@ def bench(
         int | None, typer.Option(min=1, help="Cut prompts and outputs to this length")
     ] = None,
     vocab_size: Annotated[
-        int, typer.Option(min=1, help=f"Prompts use ids below this; W has {DEFAULT_VOCAB_SIZE}")
+        int,
+        typer.Option(
+            min=1, help=f"Prompts use ids below this; the published runs use {DEFAULT_VOCAB_SIZE}"
+        ),
     ] = 32_000,
     temperature: float = 0.0,
     top_p: float = 1.0,

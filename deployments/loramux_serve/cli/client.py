@@ -1,6 +1,7 @@
 """How the commands talk to a running server."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -19,12 +20,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        if api_key and not (api_key.isascii() and api_key.strip().isprintable()):
+            raise LoramuxError("The API key has characters that an HTTP header cannot carry")
+        self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         with self.stream(method, path, **options) as response:
-            response.read()
-            return response.json()
+            try:
+                return json.loads(response.read())
+            except ValueError:
+                raise LoramuxError(f"{self._url}{path} is not a model server's route") from None
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:

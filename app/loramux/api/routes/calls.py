@@ -19,6 +19,9 @@ from loramux.errors import ForbiddenError, RequestError, TooLargeError, explain
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _SMALL_BODY_BYTES = 2**16  # parsed in less time than a thread would take to answer
+# Ray Serve takes in a body as fast as it comes, and queues it in memory. An upload goes to disk
+# through a thread, which keeps up only if it is given large blocks.
+_BLOCK_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,16 @@ class Caller:
 
         async def receive() -> Message:
             nonlocal num_bytes
-            message = await self.request.receive()
-            num_bytes += len(message.get("body", b""))
-            if num_bytes > max_bytes:
-                raise too_large
-            return message
+            block = bytearray()
+            while len(block) < _BLOCK_BYTES:
+                message = await self.request.receive()
+                block += message.get("body", b"")
+                if num_bytes + len(block) > max_bytes:
+                    raise too_large
+                if not message.get("more_body"):
+                    break
+            num_bytes += len(block)
+            return {**message, "body": bytes(block)}
 
         return Request(self.request.scope, receive)
 

@@ -159,9 +159,9 @@ def test_the_queue_is_bounded_for_each_tenant_but_not_for_failovers():
     admission = Admission(Settings.parse({"max_queued_requests": 3}), policy.queue, Clock())
     send(policy, None, 3)
     with pytest.raises(OverloadedError, match="queue is full"):
-        admission.check_ticket(ticket(None))
-    admission.check_ticket(ticket(None, admitted=True))
-    admission.check_ticket(ticket(None, tenant="another"))
+        admission.admit_ticket(ticket(None))
+    admission.admit_ticket(ticket(None, admitted=True))
+    admission.admit_ticket(ticket(None, tenant="another"))
 
 
 def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once():
@@ -172,17 +172,17 @@ def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once():
         clock.now += 0.1
         admission.note_finished()
     with pytest.raises(DeadlineError, match=r"about 9\d\.\d s"):
-        admission.check_ticket(ticket("busy", deadline_s=30))
-    admission.check_ticket(ticket("other", deadline_s=30))  # it waits for one turn only
+        admission.admit_ticket(ticket("busy", deadline_s=30))
+    admission.admit_ticket(ticket("other", deadline_s=30))  # it waits for one turn only
 
 
 def test_a_token_quota_refills_at_its_rate():
     clock, tenants = Clock(), {"a": {"tokens_per_minute": 600}}
     admission = Admission(Settings.parse({"tenants": tenants}), fleet(0).queue, clock)
-    admission.check_ticket(ticket(None, "a", expected_tokens=100))
+    admission.admit_ticket(ticket(None, "a", expected_tokens=100))
     admission.spend("a", 700)
     with pytest.raises(OverloadedError) as refusal:
-        admission.check_ticket(ticket(None, "a"))
+        admission.admit_ticket(ticket(None, "a"))
     assert refusal.value.retry_after_s == pytest.approx(20)
     clock.now += 20.1
-    admission.check_ticket(ticket(None, "a"))
+    admission.admit_ticket(ticket(None, "a"))

@@ -31,8 +31,8 @@ class Admission:
         if most is not None and self.num_requests[tenant] >= most:
             raise OverloadedError(f"You have {most} requests running, which is your limit")
 
-    def check_ticket(self, ticket: Ticket) -> None:
-        """Let a ticket in. Its expected tokens count as spent until `spend` corrects them."""
+    def admit_ticket(self, ticket: Ticket) -> None:
+        """Its expected tokens count as spent until `spend` corrects them."""
         if not ticket.admitted:
             self._check_tokens(ticket.tenant)
             self._check_queue(ticket)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from loramux.engine.messages import AdapterRef, EngineLimits, EngineStatus, Output, Request
+from loramux.engine.messages import AdapterRef, EngineStatus, Output, Request
 from loramux.errors import LoramuxError, UnavailableError
 from loramux.routing.messages import LONG_POLL_S, SILENCE_LIMIT_S, Directive, Report
 
@@ -56,15 +56,15 @@ class EngineHost:
         self._pinned: frozenset[AdapterRef] = frozenset()
         self._failure: str | None = None
 
-    async def start(self, start_engine: Callable[[], Engine]) -> EngineLimits:
+    async def start(self, start_engine: Callable[[], Engine]) -> None:
         """Return once the engine is ready, or raise what stopped it."""
         self._loop = asyncio.get_running_loop()
-        started: asyncio.Future[EngineLimits] = self._loop.create_future()
+        started: asyncio.Future[None] = self._loop.create_future()
         self._thread = threading.Thread(
             target=self._run, args=(start_engine, started), name="engine", daemon=True
         )
         self._thread.start()
-        return await started
+        await started
 
     async def stop(self) -> None:
         self._fail("it was stopped")
@@ -154,7 +154,7 @@ class EngineHost:
 
     # The rest runs on the engine's thread.
 
-    def _run(self, start_engine: Callable[[], Engine], started: asyncio.Future[Any]) -> None:
+    def _run(self, start_engine: Callable[[], Engine], started: asyncio.Future[None]) -> None:
         tell_loop = self._loop.call_soon_threadsafe
         try:
             self._engine = start_engine()
@@ -163,7 +163,7 @@ class EngineHost:
             tell_loop(started.set_exception, error)
             return
         self._turned_at = status_at = time.monotonic()
-        tell_loop(started.set_result, self._engine.limits)
+        tell_loop(started.set_result, None)
         try:
             while self._obey_inbox():
                 if self._engine.has_work and (outputs := self._engine.step()):

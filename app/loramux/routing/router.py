@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel
@@ -42,11 +41,10 @@ class AdapterInfo(BaseModel, frozen=True):
 class Router:
     """Every public method is a coroutine, because ingresses and replicas call from afar."""
 
-    def __init__(
-        self, settings: Settings, names: NameIndex, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, settings: Settings, names: NameIndex) -> None:
+        clock = time.monotonic
         weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
-        self._settings, self._names, self._clock = settings, names, clock
+        self._settings, self._names = settings, names
         self._tasks = Tasks()
         self._policy = AffinityPolicy(settings.max_sequences, weights)
         self._fleet = Fleet(self._policy, clock)
@@ -193,13 +191,13 @@ class Router:
         )
 
     async def _tick_forever(self) -> None:
-        served_at = self._clock()
+        served_at = time.monotonic()
         while True:
             await asyncio.sleep(TICK_S)
             self._fleet.drop_silent()
             self._sessions.drop_silent()
             self._sessions.dispatch()
             if self._fleet.is_serving:
-                served_at = self._clock()
-            elif self._clock() - served_at > MAX_OUTAGE_S:
+                served_at = time.monotonic()
+            elif time.monotonic() - served_at > MAX_OUTAGE_S:
                 self._sessions.refuse_queued(UnavailableError("No engine replica is running"))

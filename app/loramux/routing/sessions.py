@@ -120,7 +120,7 @@ class Sessions:
             case Lease():
                 self._hold(session, message)
             case Ticket():
-                self.admission.check_ticket(message)
+                self.admission.admit_ticket(message)
                 session.holdings[message.id] = message
                 self._queued[message.id] = session, self._clock()
                 self._policy.queue.add(message)

@@ -26,7 +26,6 @@ spec:
           model: meta-llama/Llama-3.1-8B-Instruct
           max_model_len: 32768
           device: cuda  # waits for GPU pods, where `auto` would settle for the head's CPUs
-          host_cache_bytes: 16GiB  # the default goes by the node's memory, not by the pod's limit
           replicas: 1
           max_replicas: 4
           ingress_replicas: 2

@@ -26,7 +26,7 @@ WARM_UP_S = 2.0
 SHORTEST_WITH_COLLECTION_S = 600
 """The store collects a minute late, which a shorter soak does not wait for."""
 
-# The pool is 200 pages. An adapter takes up to 60 of them, and a sequence up to 32.
+# The pool is 200 pages. An adapter takes up to 60 of them, and a sequence up to 27.
 POOL_BYTES, HOST_CACHE_BYTES = 200 * 12 * 1024, 4 * 2**20
 SETTINGS = {
     "served_name": "base",

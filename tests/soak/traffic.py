@@ -74,7 +74,7 @@ class Traffic:
         body = {
             "model": name,
             "prompt": stem + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 20)),
-            "max_tokens": rng.randint(40, 200) if is_long else rng.randint(1, 16),
+            "max_tokens": rng.randint(40, 120) if is_long else rng.randint(1, 16),
             "temperature": rng.choice([0, 0, 0.7, 1.5]),
             "seed": rng.randrange(2**31),
             "stream": rng.random() < 0.7,

@@ -20,7 +20,7 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _SMALL_BODY_BYTES = 2**16  # parsed in less time than a thread would take to answer
 # Ray Serve takes in a body as fast as it comes, and queues it in memory. An upload goes to disk
-# through a thread, which keeps up only if it is given large blocks.
+# through a thread, which falls less far behind when it is given large blocks.
 _BLOCK_BYTES = 4 * 2**20
 
 

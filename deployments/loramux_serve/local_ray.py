@@ -16,9 +16,10 @@ LOOPBACK_ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     STAY_ON_LOOPBACK: "0",
 }
-_QUIET_AND_QUICK = {
+_DEFAULTS = {
     "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's log, requests included, still goes to its files
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",  # there is no load balancer to wait for
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # at Ray's 120, a reload cuts long requests
     "RAY_worker_niceness": "0",  # at Ray's 15, anything else on the machine starves the server
     "RAY_enable_worker_prestart": "0",  # such workers would have the wrong HOME
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns about itself
@@ -29,7 +30,7 @@ _QUIET_AND_QUICK = {
 def prepare_environment() -> None:
     """Call this before Ray is imported, which is when it reads some of these."""
     os.environ.update(LOOPBACK_ENVIRONMENT)
-    for name, value in _QUIET_AND_QUICK.items():
+    for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
 
 

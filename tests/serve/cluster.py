@@ -106,6 +106,7 @@ class Cluster:
         own = {name: self.home / "haproxy" / file for name, file in files.items()}
         own |= {"METRICS_PORT": free_port(), "STATS_PORT": free_port()}
         self.env |= {f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in own.items()}
+        self.env["RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE"] = "1"  # so that the logs can be read
         self.env |= {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
 
     def serve(self, launcher=(), **args):

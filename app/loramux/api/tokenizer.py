@@ -165,9 +165,9 @@ class Tokenizer:
                 if not templates["default"].strip():
                     raise ValueError("it is empty")
         special_tokens = {
-            name: token if isinstance(token, str) else token["content"]
+            name: saved if isinstance(saved, str) else saved["content"]
             for name in _SPECIAL_TOKENS
-            if (token := config.get(name))
+            if (saved := config.get(name))
         }
 
         stop = read_object("generation_config.json").get("eos_token_id")

@@ -3,6 +3,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jinja2
 import jsonschema
@@ -145,6 +146,17 @@ def test_an_adapters_template_cannot_reach_python_or_fill_the_memory(server, zoo
         upload(server, zoo, tmp_path, cause, {"chat_template.jinja": template})
         with pytest.raises(openai.BadRequestError, match=f"template failed: .*{cause}"):
             chat(server.client, cause)
+
+
+def test_code_that_comes_with_an_adapter_is_neither_kept_nor_run(server, zoo, tmp_path):
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    upload(
+        server, zoo, tmp_path, "code", {"tokenizer_config.json": json.dumps(config), "own.py": code}
+    )
+    assert tokenize(server, model="code", messages=HELLO) == tokenize(server, messages=HELLO)
+    assert not (tmp_path / "ran").exists()
+    assert not list(Path(server.settings.state_dir).rglob("*.py"))
 
 
 def test_a_tokenizer_that_panics_fails_its_own_requests_only(server, zoo, tmp_path):

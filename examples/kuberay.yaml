@@ -46,6 +46,9 @@ spec:
           containers:
             - name: ray-head
               image: registry.example.com/loramux:0.1.0
+              env:
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: loramux_serve:proxy_middleware
               envFrom:
                 - secretRef: {name: loramux}
               ports:
@@ -65,6 +68,9 @@ spec:
             containers:
               - name: ray-worker
                 image: registry.example.com/loramux:0.1.0
+                env:
+                  - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                    value: loramux_serve:proxy_middleware
                 envFrom:
                   - secretRef: {name: loramux}
                 resources:

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from loramux_serve.app import build_app
+    from loramux_serve.proxy import proxy_middleware
 
-__all__ = ["build_app"]
+__all__ = ["build_app", "proxy_middleware"]
 
 APP_NAME = "loramux"
 
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> object:
         from loramux_serve.app import build_app
 
         return build_app
+    if name == "proxy_middleware":
+        from loramux_serve.proxy import proxy_middleware
+
+        return proxy_middleware
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,6 +23,7 @@ _DEFAULTS = {
     "RAY_worker_niceness": "0",  # at Ray's 15, anything else on the machine starves the server
     "RAY_enable_worker_prestart": "0",  # such workers would have the wrong HOME
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns about itself
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "loramux_serve:proxy_middleware",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 

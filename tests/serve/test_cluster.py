@@ -45,6 +45,7 @@ def cluster(zoo):
             path.write_text(yaml.safe_dump(config))
             cluster.run(BIN / "serve", "deploy", path, f"--address=http://127.0.0.1:{dashboard}")
 
+        cluster.env["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "loramux_serve:proxy_middleware"
         nodes = cluster.start(sys.executable, "-u", "-c", TWO_NODES, dashboard)
         wait_for(lambda: "Both nodes are up" in cluster.log() or nodes.poll() is not None, 280)
         del cluster.env["RAY_ADDRESS"]
@@ -76,11 +77,17 @@ def test_streams_leave_a_dead_or_frozen_replica_which_is_replaced(
     wait_for(lambda: len(now := cluster.serving().keys()) == 2 and len(now - before) == 1, 280)
 
 
-def test_a_dead_ingress_leaves_nothing_behind(cluster, zoo):
+def test_a_dead_ingress_gives_a_503_and_leaves_nothing_behind(cluster, zoo):
     victims = cluster.processes("loramux:Ingress")
-    stream = Stream(cluster.client, "base", [5], 500).read(1)
-    for victim in victims:
-        victim.kill()
+    body = {"model": "base", "prompt": [5], "max_tokens": 500, "n": 32, "ignore_eos": True}
+    with ThreadPoolExecutor(1) as thread:
+        unanswered = thread.submit(cluster.http.post, "/v1/completions", json=body)
+        wait_for(lambda: cluster.status().get("num_requests"))
+        stream = Stream(cluster.client, "base", [5], 500).read(1)
+        for victim in victims:
+            victim.kill()
+    assert unanswered.result().status_code == 503
+    assert "ingress died" in unanswered.result().json()["error"]["message"]
     with contextlib.suppress(Exception):
         stream.read()
     assert len(stream.token_ids) < 500

@@ -175,8 +175,7 @@ class Traffic:
             and felt("shard", "replica")
             and "replicas died" in error,
             "broken_with_ingress": status is None and felt("ingress"),
-            "500_from_proxy_with_ingress": (status, error) == (500, "Internal Server Error")
-            and felt("ingress"),
+            "503_ingress_died": status == 503 and felt("ingress") and "ingress died" in error,
         }
         if time.monotonic() - reply.started_at >= self._faults.hung_after_s:
             self._tally.fail("hangs", f"{label} had no end after {self._faults.hung_after_s:.0f} s")

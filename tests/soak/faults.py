@@ -24,6 +24,7 @@ class Faults:
     def __init__(self, cluster, disk, hung_after_s, rng, tally):
         self.hung_after_s = hung_after_s
         self.disk_error = disk.error
+        self.behind_haproxy = "RAY_SERVE_ENABLE_HA_PROXY" in cluster.env
         self._cluster, self._disk, self._rng, self._tally = cluster, disk, rng, tally
         self._felt_until = defaultdict(lambda: -math.inf)
         self._killed_at = -math.inf

@@ -22,8 +22,12 @@ from tests.zoo import cached_zoo
 @pytest.mark.timeout(900)
 def test_a_short_soak_passes():
     command = [sys.executable, "-m", "tests.soak", "--seconds", "24"]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
+    with subprocess.Popen(command, cwd=ROOT) as soak:
+        try:
+            assert soak.wait() == 0
+        finally:
+            soak.terminate()  # if killed, as `subprocess.run` would, it leaves its server running
+            soak.wait()
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])

@@ -176,6 +176,9 @@ class Traffic:
             and "replicas died" in error,
             "broken_with_ingress": status is None and felt("ingress"),
             "503_ingress_died": status == 503 and felt("ingress") and "ingress died" in error,
+            "500_from_haproxy": (status, error) == (500, "Internal Server Error")
+            and felt("ingress")
+            and self._faults.behind_haproxy,
         }
         if time.monotonic() - reply.started_at >= self._faults.hung_after_s:
             self._tally.fail("hangs", f"{label} had no end after {self._faults.hung_after_s:.0f} s")

@@ -29,8 +29,6 @@ def draw(folder: Path, output: Path) -> None:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     peer = f"vLLM {theirs['versions']['vllm']}, tuned" if theirs else None
-    if theirs and "note" in theirs and not any(folder.glob("vllm_peer*.json")):
-        peer = f"{peer}, on other cards"
     for offset, figures, label, colour in (
         (-0.2, ours, "loramux", OURS),
         (0.2, theirs, peer, THEIRS),

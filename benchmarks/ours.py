@@ -221,8 +221,13 @@ class Benchmark:
     def _attention_ms(self, jobs: list[Job]) -> float:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.subject(jobs)
-        kernels = [event for event in profile.key_averages() if "attention" in event.key]
-        return sum(event.device_time_total for event in kernels) / 1e3
+        # Prefill and decode attention run side by side, so their spans must not simply be added.
+        spans = [event.time_range for event in profile.events() if "attention" in event.name]
+        total_us = counted_until_us = 0.0
+        for start_us, end_us in sorted((span.start, span.end) for span in spans):
+            total_us += max(end_us - max(start_us, counted_until_us), 0)
+            counted_until_us = max(counted_until_us, end_us)
+        return total_us / 1e3
 
 
 CASES = [name for name in vars(Benchmark) if not name.startswith("_")]

@@ -83,7 +83,9 @@ def main(report: Report) -> None:
         report["its gap between tokens, ms, p50 and p99"] = [
             round(1e3 * gap_s, 1) for gap_s in result.token_gap_s
         ]
-        report["replicas afterwards"] = httpx.get(f"{url}/v1/status").json()["replicas"]
+        (replica,) = httpx.get(f"{url}/v1/status").json()["replicas"]
+        if replica["adapters"]["pool"] != len(folders):
+            raise RuntimeError(f"The {len(folders)} adapters were not all different and resident")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class Peer:
             VLLM_HOST_IP="127.0.0.1",
             GLOO_SOCKET_IFNAME="lo",
             VLLM_USE_FLASHINFER_SAMPLER="0",  # greedy decoding never calls it
-            VLLM_LORA_ENABLE_DUAL_STREAM="1",
+            VLLM_LORA_ENABLE_DUAL_STREAM=str(int(num_slots != 1)),  # one adapter is faster without
             VLLM_TUNED_CONFIG_FOLDER=str(Path(__file__).with_name("vllm_kernel_configs")),
             VLLM_WORKER_MULTIPROC_METHOD="spawn",
         )

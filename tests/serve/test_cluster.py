@@ -111,9 +111,13 @@ def test_replicas_follow_the_queue_and_drain_when_they_go(cluster):
     expected = complete(cluster.client, "base", [5], 100).choices[0].token_ids
     failovers = count_failovers(cluster)
 
+    reached = set()  # shared, or a client with a slow request could miss the moment for good
+
     def load_until(num_replicas):
-        while len(cluster.status()["replicas"]) != num_replicas:
+        while num_replicas not in reached:
             assert complete(cluster.client, "base", [5], 100).choices[0].token_ids == expected
+            if len(cluster.status()["replicas"]) == num_replicas:
+                reached.add(num_replicas)
 
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(load_until, [2] * 24))

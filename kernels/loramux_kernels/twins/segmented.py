@@ -1,11 +1,13 @@
 """The twins of the kernels that give each run of rows its own weights."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from loramux_kernels.paging import PagedAdapters
 from loramux_kernels.tiles import (
@@ -17,9 +19,12 @@ from loramux_kernels.tiles import (
     SLOT,
     START,
     TILE_COLUMNS,
+    Ints,
     LoraTiles,
     Tiles,
 )
+
+Lines = NDArray[np.int64]
 
 _SHORT_TILE_ROWS = 4
 
@@ -27,6 +32,18 @@ _SHORT_TILE_ROWS = 4
 def lora_tile_rows(num_rows: int) -> int:
     # Each tile copies its adapter's weights out of the pool, so tall ones are cheaper here.
     return 128
+
+
+class _Group(NamedTuple):
+    """Tiles of one rank and of like height, which run as one batched product."""
+
+    lora_rank: int
+    tiles: NDArray[np.intp]
+    """[tiles, 1]: their places in the list."""
+    owners: NDArray[np.intp]
+    """[tiles, 1]: their adapters' places among the list's."""
+    rows: Tensor
+    """[tiles * height]. A short tile repeats its last row, so that writing back needs no mask."""
 
 
 class _Factors:
@@ -38,9 +55,10 @@ class _Factors:
         self._adapters = adapters
         slots, self._owners = np.unique(self._table[:, SLOT], return_inverse=True)
         self._descriptors = adapters.descriptors[slots].cpu().numpy()
-        self._page_tables = adapters.page_tables[slots].cpu().numpy()
-        self._is_tall = self._table[:, NUM_ROWS] > _SHORT_TILE_ROWS
-        self._rows: dict[bytes, Tensor] = {}
+        pages = adapters.page_tables[slots].cpu().numpy()
+        # What to add to the number of a line in each page of an adapter, to find it in the pool.
+        self._shifts = (pages - np.arange(pages.shape[1])) * adapters.lines_per_page
+        self._groups: dict[bytes, list[_Group]] = {}
 
     @classmethod
     def of(cls, tiles: LoraTiles, adapters: PagedAdapters) -> "_Factors":
@@ -50,37 +68,43 @@ class _Factors:
         factors: _Factors = memo["factors"]
         return factors
 
-    def read(self, entry: int, num_slices: int, width: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the tiles in groups of one rank and of like height, each for one batched product.
-
-        A group is its rows, [tiles * height], and its factors, float32 [tiles, rank, width].
-        """
-        adapters = self._adapters
+    def locate(self, entry: int, num_slices: int, width: int) -> Iterator[tuple[_Group, Lines]]:
+        """Each group, and where in the pool its factors lie: [tiles, rank * lines of a row]."""
         entries = entry + 2 * num_slices * self._table[:, EXPERT]
         first_lines, lora_ranks = self._descriptors[self._owners, entries].T
-        kinds = 2 * lora_ranks + self._is_tall
+        key = lora_ranks.tobytes()
+        if key not in self._groups:
+            self._groups[key] = list(self._group(lora_ranks))
+        for group in self._groups[key]:
+            num_lines = group.lora_rank * self._adapters.lines_per_row(width)
+            lines = first_lines[group.tiles] + np.arange(num_lines, dtype=np.int32)
+            yield group, lines + self._shifts[group.owners, lines // self._adapters.lines_per_page]
+
+    def _group(self, lora_ranks: Ints) -> Iterator[_Group]:
+        kinds = 2 * lora_ranks + (self._table[:, NUM_ROWS] > _SHORT_TILE_ROWS)
         for kind in set(kinds.tolist()) - {0, 1}:
-            chosen, lora_rank = np.flatnonzero(kinds == kind), kind // 2
-            steps = np.arange(lora_rank * adapters.lines_per_row(width), dtype=np.int32)
-            lines = first_lines[chosen, None] + steps
-            indices = lines // adapters.lines_per_page
-            pages = self._page_tables[self._owners[chosen, None], indices]
-            lines = lines + (pages - indices).astype(np.int64) * adapters.lines_per_page
-            found = adapters.lines.index_select(0, self._on_device(lines))
-            yield self._rows_of(chosen), found.view(len(chosen), lora_rank, -1)[..., :width].float()
+            tiles = np.flatnonzero(kinds == kind)[:, None]
+            first_rows, num_rows = self._table[tiles, FIRST_ROW], self._table[tiles, NUM_ROWS]
+            rows = first_rows + np.minimum(np.arange(num_rows.max()), num_rows - 1)
+            on_device = torch.from_numpy(rows.ravel()).to(self._adapters.lines.device)
+            yield _Group(kind // 2, tiles, self._owners[tiles], on_device)
 
-    def _rows_of(self, chosen: NDArray[np.intp]) -> Tensor:
-        """A short tile repeats its last row, so that writing back needs no mask."""
-        key = chosen.tobytes()
-        if key not in self._rows:
-            table = self._table[chosen]
-            first_rows, num_rows = table[:, FIRST_ROW, None], table[:, NUM_ROWS, None]
-            offsets = np.minimum(np.arange(num_rows.max()), num_rows - 1)
-            self._rows[key] = self._on_device(first_rows + offsets)
-        return self._rows[key]
 
-    def _on_device(self, indices: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(indices.ravel()).to(self._adapters.lines.device)
+def _copy_out(pool: Tensor, group: _Group, lines: Lines, width: int) -> Tensor:
+    """A group's factors, as float32 [tiles, rank, width]."""
+    found = pool.index_select(0, torch.from_numpy(lines.ravel()).to(pool.device))
+    return found.view(len(lines), group.lora_rank, -1)[..., :width].float()
+
+
+def _sum_in_place(pool: Tensor, lines: Lines, weights: Tensor) -> Tensor:
+    """weights @ factor for tiles of one row, [tiles, rank], without copying the factors out."""
+    num_tiles, lora_rank = weights.shape
+    bags = lines.reshape(num_tiles, lora_rank, -1).swapaxes(1, 2).reshape(-1, lora_rank)
+    each_bag = weights.repeat_interleave(len(bags) // num_tiles, dim=0)
+    sums = functional.embedding_bag(
+        torch.from_numpy(bags), pool, mode="sum", per_sample_weights=each_bag
+    )
+    return sums.view(num_tiles, -1)
 
 
 def lora_shrink(
@@ -89,22 +113,27 @@ def lora_shrink(
     factors, width = _Factors.of(tiles, adapters), x.shape[1]
     low = x.new_zeros(1, len(x), num_slices, tiles.max_lora_rank, dtype=torch.float32)
     for index in range(num_slices):
-        for rows, a in factors.read(entry + 2 * index, num_slices, width):
-            inputs = x.index_select(0, rows).view(len(a), -1, width).float()
-            products = torch.bmm(inputs, a.mT).flatten(0, 1)
-            low[0, :, index, : a.shape[1]].index_copy_(0, rows, products)
+        for group, lines in factors.locate(entry + 2 * index, num_slices, width):
+            inputs = x.index_select(0, group.rows).view(len(lines), -1, width).float()
+            products = torch.bmm(inputs, _copy_out(adapters.lines, group, lines, width).mT)
+            low[0, :, index, : group.lora_rank].index_copy_(0, group.rows, products.flatten(0, 1))
     return low
 
 
 def lora_expand(
     low: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
 ) -> Tensor:
-    factors, low = _Factors.of(tiles, adapters), low.sum(0)
-    delta = adapters.lines.new_zeros(len(low), sum(widths))
-    for index, columns in enumerate(delta.split(widths, dim=1)):
-        for rows, b in factors.read(entry + 2 * index + 1, len(widths), widths[index]):
-            inputs = low[:, index, : b.shape[1]].index_select(0, rows).view(len(b), -1, b.shape[1])
-            columns.index_copy_(0, rows, torch.bmm(inputs, b).flatten(0, 1).to(delta.dtype))
+    factors, pool, low = _Factors.of(tiles, adapters), adapters.lines, low.sum(0)
+    delta = pool.new_zeros(len(low), sum(widths))
+    for index, columns in enumerate(delta.split_with_sizes(widths, dim=1)):
+        for group, lines in factors.locate(entry + 2 * index + 1, len(widths), widths[index]):
+            inputs = low[:, index, : group.lora_rank].index_select(0, group.rows)
+            if len(inputs) == len(lines) and pool.is_cpu and pool.dtype == torch.float32:
+                products = _sum_in_place(pool, lines, inputs)[:, : widths[index]]
+            else:
+                b = _copy_out(pool, group, lines, widths[index])
+                products = torch.bmm(inputs.view(len(b), -1, group.lora_rank), b).flatten(0, 1)
+            columns.index_copy_(0, group.rows, products.to(delta.dtype))
     return delta
 
 

@@ -1,7 +1,9 @@
 """What names cost the fleet: pins within their budget, and nothing once they are gone."""
 
+import ctypes
 import gc
 import json
+import platform
 
 import psutil
 import pytest
@@ -44,6 +46,7 @@ def test_a_swapped_adapter_is_read_once_however_many_steps_follow(zoo, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measuring the heap needs glibc")
 def test_a_thousand_loads_and_unloads_leave_pool_ram_disk_and_metrics_flat(
     zoo, tmp_path, monkeypatch
 ):
@@ -74,6 +77,7 @@ def test_a_thousand_loads_and_unloads_leave_pool_ram_disk_and_metrics_flat(
         server.start(cycle(numbers)).result(280)
         wait_for(is_empty, 30)
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or room that earlier tests freed would hide a leak
         return len(server.metrics()), len(gc.get_objects()), psutil.Process().memory_info().rss
 
     with Server(entry.base, tmp_path, garbage_age_s=2) as server:

@@ -1,6 +1,5 @@
 """The soak in short, and proof that its checks can fail."""
 
-import contextlib
 import dataclasses
 import math
 import subprocess
@@ -17,6 +16,8 @@ from tests.soak.reference import TOLERANCE, Answer, Reference, draw
 from tests.soak.tally import Tally
 from tests.soak.watch import Watch
 from tests.zoo import cached_zoo
+
+ECHO_AFTER_RUNNING = "import sys\nfor line in sys.stdin: exec(line); print(flush=True)"
 
 
 @pytest.mark.timeout(900)
@@ -61,14 +62,27 @@ def test_an_old_version_may_answer_only_requests_from_before_the_swap_was_confir
     assert not ledger.allows("sql", "another name's", during)
 
 
-def test_the_watch_notices_leaked_memory_and_descriptors(tmp_path):
-    watch = Watch(SimpleNamespace(processes=lambda _: [psutil.Process()], serving=dict))
-    watch.sample()
-    between = time.monotonic()
-    with contextlib.ExitStack() as leaks:
-        leaks.callback(len, b"x" * 2**26)
-        for _ in range(20):
-            leaks.enter_context((tmp_path / "leak").open("w"))
-        watch.sample()
+@pytest.mark.parametrize(
+    ("statement", "failed_bars"),
+    [
+        ("pass", []),
+        ("leak = b'x' * 2**26", ["memory"]),
+        ("leak = [open('/dev/null') for _ in range(20)]", ["descriptors"]),
+    ],
+)
+def test_the_watch_notices_leaked_memory_and_descriptors(statement, failed_bars):
+    # In a new process: earlier tests leave enough freed room in this one's heap to hide a leak.
+    command = [sys.executable, "-c", ECHO_AFTER_RUNNING]
+    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+        watch = Watch(SimpleNamespace(processes=lambda _: [child], serving=dict))
+
+        def sample_after(line):
+            print(line, file=child.stdin, flush=True)
+            assert child.stdout.readline()
+            watch.sample()
+            return time.monotonic()
+
+        between = sample_after("pass")
+        sample_after(statement)
     watch.judge((-math.inf, between), (between, math.inf), tally := Tally())
-    assert tally.failures["memory"] and tally.failures["descriptors"]
+    assert [bar for bar, failures in tally.failures.items() if failures] == failed_bars

@@ -40,8 +40,11 @@ def register(settings: Settings, description: ModelDescription, count: int) -> N
 
 async def time_start_up(settings: Settings, description: ModelDescription) -> float:
     started_at = time.perf_counter()
-    await Router(settings, NameIndex(open_store(settings, description))).start()
-    return time.perf_counter() - started_at
+    router = Router(settings, NameIndex(open_store(settings, description)))
+    await router.start()
+    start_up_s = time.perf_counter() - started_at
+    await router.stop()
+    return start_up_s
 
 
 async def drive(router: Any, settings: Settings, num_names: int) -> float:

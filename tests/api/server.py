@@ -138,6 +138,7 @@ class Server:
             for replica in self.replicas.values():
                 replica.reporting.cancel()
                 await replica.host.stop()
+            await self.router.stop()
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()

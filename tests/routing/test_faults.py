@@ -8,8 +8,12 @@ import jsonschema
 import openai
 import pytest
 
-from loramux.errors import ModelChangedError
+from loramux.adapters import store_lock
+from loramux.api.state import open_store
+from loramux.errors import ModelChangedError, SettingsError
 from loramux.routing import router_client, sessions
+from loramux.routing.name_index import NameIndex
+from loramux.routing.router import Router
 from tests.api.checks import Stream, answers_like, complete
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server, wait_for
@@ -146,6 +150,19 @@ def test_a_router_restart_loses_no_stream_no_queued_request_and_no_leased_versio
         assert all(each.result() for each in queued)
         assert answers_like(client, "kept", zoo.matching("llama")[0])
         server.wait_until_idle()
+
+
+def test_a_second_server_on_the_state_dir_is_refused_before_it_changes_a_name(
+    echo, zoo, monkeypatch
+):
+    monkeypatch.setattr(store_lock, "PATIENCE_S", 0)
+    settings = echo.settings.model_copy(update={"adapters": {"sql": str(zoo["rank_3"].adapter)}})
+    second = Router(settings, NameIndex(open_store(settings, echo.description)))
+    with pytest.raises(SettingsError, match="in use by another server"):
+        echo.run(second.start())
+    echo.kill_router()
+    echo.start_router()
+    assert echo.status()["num_adapters"] == 0
 
 
 def test_a_draining_replica_finishes_its_streams_and_takes_no_more(echo):

@@ -4,6 +4,7 @@ store.json                     the format and the base model
 names/<hash>.json              one manifest for each tenant's name
 versions/<version>/            the adapter's files, and version.json, which appears last
 scratch/                       writes under way (in a folder; S3 needs none)
+lock                           held by the process that changes names (in a folder)
 """
 
 import hashlib
@@ -12,7 +13,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from loramux.adapters.manifests import Names
 from loramux.adapters.reader import read_adapter
 from loramux.adapters.sources import Source
 from loramux.adapters.storage import open_storage, reporting
+from loramux.adapters.store_lock import lock_store
 from loramux.adapters.summary import AdapterSummary, summarize
 from loramux.engine.messages import AdapterRef
 from loramux.errors import SettingsError, UnknownAdapterError
@@ -71,6 +73,10 @@ class AdapterStore:
         self._storage = open_storage(root, durable)
         self._claim(model)
         self.names = Names(self._storage, self.get)
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Be that one process. Raises `SettingsError` if another is."""
+        return lock_store(self._storage.root)
 
     def put(self, source: Source) -> StoredVersion:
         """Copy an adapter in, check the copy, and return its version. No name moves."""
@@ -130,7 +136,7 @@ class AdapterStore:
         self._storage.sweep()
         idle = list(filter(is_idle, filter(_VERSION.fullmatch, self._storage.folders("versions"))))
         if idle:
-            # A second server on this state_dir is a mistake, but must not cost it its adapters.
+            # Where no lock keeps a second server out, it must still not lose its adapters.
             self.names.refresh()
         return [version for version in idle if self.names.if_unreferenced(version, delete_if_idle)]
 

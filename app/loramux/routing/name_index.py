@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from loramux.adapters.manifests import Manifest
 from loramux.adapters.store import AdapterStore
@@ -30,10 +31,18 @@ class NameIndex:
         self._manifests: dict[Key, Manifest] = {}
         self._referrers: dict[str, set[Key]] = {}  # by version, current or previous
         self._garbage: set[str] = set()
+        self._held = ExitStack()
 
     async def load(self) -> None:
+        """Take the store for this router alone, until `close`, and read its names."""
+        await asyncio.to_thread(lambda: self._held.enter_context(self.store.lock()))
         for manifest in await asyncio.to_thread(self.store.names.all):
             self._index((manifest.tenant, manifest.name), manifest)
+
+    async def close(self) -> None:
+        """Give the store up, once the changes that were asked for have been written."""
+        await asyncio.to_thread(self._writer.shutdown)
+        self._held.close()
 
     def __len__(self) -> int:
         return len(self._manifests)

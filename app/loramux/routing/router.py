@@ -60,6 +60,7 @@ class Router:
 
     async def stop(self) -> None:
         self._tasks.cancel()
+        await self._names.close()
 
     async def drain(self) -> None:
         """Refuse new requests, and return when the last running one has ended."""

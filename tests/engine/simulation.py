@@ -9,7 +9,7 @@ import itertools
 import zlib
 
 from loramux import AdapterError, SamplingParams
-from loramux.engine.adapter_manager import AdapterInfo, AdapterManager, Transfer
+from loramux.engine.adapter_manager import AdapterManager, PackedInfo, Transfer
 from loramux.engine.messages import AdapterRef, EngineCounters, Request
 from loramux.engine.page_pool import PagePool
 from loramux.engine.plan import StepResult
@@ -26,7 +26,7 @@ def chain(state, token_id, version):
 
 
 def adapter(num_pages=1, invocation=()):
-    return AdapterInfo(num_pages, num_pages, VOCAB_SIZE, invocation)
+    return PackedInfo(num_pages, num_pages, VOCAB_SIZE, invocation)
 
 
 def make_request(name, prompt, max_tokens, version=None, stops=False, **fields):

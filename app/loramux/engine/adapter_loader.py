@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from loramux.adapters.packing import PackedAdapter
-from loramux.engine.adapter_manager import MAX_READS, AdapterInfo, Transfer
+from loramux.engine.adapter_manager import MAX_READS, PackedInfo, Transfer
 from loramux.engine.adapter_pages import AdapterPages
 from loramux.engine.messages import AdapterRef
 from loramux.errors import AdapterError, LoramuxError
@@ -88,7 +88,7 @@ class AdapterLoader:
             message = f"Adapter version {ref.version} could not be loaded: {error!r}"
             return Transfer(ref.version, 0.0, error=AdapterError(message))
         self._host_cache[ref.version] = packed
-        info = AdapterInfo(
+        info = PackedInfo(
             num_pages=-(-len(packed.lines) // self._adapters.paged.lines_per_page),
             host_bytes=packed.lines.nbytes + packed.descriptor.nbytes,
             vocab_size=packed.profile.vocab_size,

@@ -19,7 +19,7 @@ MAX_READS = 8
 MAX_UPLOADS = 8
 
 
-class AdapterInfo(NamedTuple):
+class PackedInfo(NamedTuple):
     """What scheduling needs to know of a packed adapter."""
 
     num_pages: int
@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
 
     version: str
     duration_s: float
-    info: AdapterInfo | None = None
+    info: PackedInfo | None = None
     error: LoramuxError | None = None
 
 
@@ -51,7 +51,7 @@ class Adapter:
     """One version, for as long as a request wants it or some tier holds it."""
 
     ref: AdapterRef
-    info: AdapterInfo | None = None
+    info: PackedInfo | None = None
     error: LoramuxError | None = None
     num_requests: int = 0
     num_running: int = 0

@@ -11,7 +11,7 @@ from loramux.errors import LoramuxError, RequestError
 from loramux.results import FinishReason, TokenLogprobs
 
 if TYPE_CHECKING:
-    from loramux.engine.adapter_manager import Adapter, AdapterInfo
+    from loramux.engine.adapter_manager import Adapter, PackedInfo
     from loramux.engine.grammar import Constraint
 
 NEVER = 2**62
@@ -54,7 +54,7 @@ class Sequence:
             self.prompt_logprobs = [None]
         self._page_keys: list[bytes] = []
 
-    def meet_adapter(self, info: AdapterInfo) -> None:
+    def meet_adapter(self, info: PackedInfo) -> None:
         """Settle what could not be known before the adapter was read."""
         check_token_ids(self.request, info.vocab_size)
         invocation = list(info.invocation_token_ids)

@@ -25,14 +25,13 @@ from loramux.engine.local_shards import LocalEngine
 from loramux.engine.messages import AdapterRef, Request
 from loramux.errors import RequestError, UnavailableError
 from loramux.models.checkpoint import open_checkpoint
+from loramux.progress import BAR_DELAY_S
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
 
 Prompt = str | Sequence[int] | Tensor
 """Text, token ids, or embeddings of shape [tokens, hidden size]."""
 Messages = Sequence[Mapping[str, Any]]
-
-_PROGRESS_DELAY_S = 2
 
 
 class LLM:
@@ -200,9 +199,7 @@ class LLM:
         self, jobs: list[tuple[Request, Transcript]], progress: bool, interrupted: threading.Event
     ) -> None:
         unfinished = {request.id: transcript for request, transcript in jobs}
-        bar = tqdm(
-            total=len(jobs), unit="prompt", delay=_PROGRESS_DELAY_S, disable=not progress or None
-        )
+        bar = tqdm(total=len(jobs), unit="prompt", delay=BAR_DELAY_S, disable=not progress or None)
         try:
             for request, _ in jobs:
                 self._engine.add(request)

@@ -1,19 +1,19 @@
-"""The progress bar for downloads from the hub."""
+"""Progress bars, which appear only once the work has lasted a while."""
 
 from typing import Any
 
 from huggingface_hub.utils.tqdm import tqdm
 
-_DELAY_S = 2.0
+BAR_DELAY_S = 2.0
 
 
 class LateBar(tqdm):
-    """Appears only once a download has lasted a while: the hub shows bars for cached files too."""
+    """For downloads: the hub would show bars for cached files too."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": _DELAY_S})  # type: ignore[no-untyped-call]
+        super().__init__(*arguments, **options | {"delay": BAR_DELAY_S})  # type: ignore[no-untyped-call]
 
     def refresh(self, *arguments: Any, **options: Any) -> None:
         """The hub calls this directly, which would draw the bar whatever its delay."""
-        if not self.disable and self.format_dict["elapsed"] >= _DELAY_S:
+        if not self.disable and self.format_dict["elapsed"] >= BAR_DELAY_S:
             super().refresh(*arguments, **options)

@@ -1,6 +1,7 @@
 """A two-node Ray cluster on loopback, deployed with `serve deploy`, and then mistreated."""
 
 import contextlib
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from tests.serve.cluster import BIN, Cluster, Streams, free_port
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MODELS, NUM_TOKENS = ["base", "rank_3"], 400
+FAILED_START = r"Exception in Replica\(id='\w+', deployment='(\w+)'"
 # `ray start` refuses a second node while Ray is held to 127.0.0.1; this is Ray's way to have one.
 TWO_NODES = """
 import signal, sys
@@ -103,6 +105,16 @@ def test_a_redeploy_loses_no_stream(cluster, undisturbed):
     assert streams.finish() == undisturbed
     while not (now := cluster.serving().keys()) or not now.isdisjoint(before):
         assert Streams(cluster, MODELS, NUM_TOKENS).finish() == undisturbed
+
+
+def test_a_redeploy_outlives_a_router_that_dies_while_starting(cluster, undisturbed):
+    before, routers = cluster.serving().keys(), set(cluster.processes("loramux:Router"))
+    cluster.deploy(replicas=1, max_sequences=16)
+    (starting,) = wait_for(lambda: set(cluster.processes("loramux:Router")) - routers)
+    starting.kill()
+    wait_for(lambda: "Router" in re.findall(FAILED_START, cluster.serve_log("controller")))
+    cluster.wait_for_replicas(1, without=before)
+    assert Streams(cluster, MODELS, NUM_TOKENS).finish() == undisturbed
 
 
 def test_replicas_follow_the_queue_and_drain_when_they_go(cluster):

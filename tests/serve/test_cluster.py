@@ -15,7 +15,7 @@ from tests.serve.cluster import BIN, Cluster, Streams, free_port
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MODELS, NUM_TOKENS = ["base", "rank_3"], 400
-FAILED_START = r"Exception in Replica\(id='\w+', deployment='(\w+)'"
+FAILED_START = r"Exception (?:in|when allocating) Replica\(id='\w+', deployment='(\w+)'"
 # `ray start` refuses a second node while Ray is held to 127.0.0.1; this is Ray's way to have one.
 TWO_NODES = """
 import signal, sys

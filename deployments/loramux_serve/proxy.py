@@ -4,16 +4,20 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loramux.api.routes.replies import error_response
-from loramux.errors import UnavailableError
+from loramux.errors import LoramuxError, RequestError, UnavailableError
 
 
 def proxy_middleware() -> list[Middleware]:
     """What `RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH` should name."""
-    return [Middleware(_AnswerForDeadIngress)]
+    return [Middleware(_ExplainBareFailures)]
 
 
-class _AnswerForDeadIngress:
-    """If an ingress dies before its response begins, the proxy sends nothing: a bare 500."""
+class _ExplainBareFailures:
+    """Answers where the proxy would give a bare 500.
+
+    It sends nothing if an ingress dies before its response begins, and it raises if one of the
+    headers that it reads is not UTF-8.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -26,7 +30,13 @@ class _AnswerForDeadIngress:
             has_begun = True
             await send(message)
 
-        await self._app(scope, receive, note_and_send)
+        error: LoramuxError = UnavailableError("The ingress died under this request; send it again")
+        try:
+            await self._app(scope, receive, note_and_send)
+        except UnicodeDecodeError as cause:
+            names = [name for name, value in scope.get("headers", []) if value == cause.object]
+            if has_begun or not names:
+                raise
+            error = RequestError(f"The header {names[0].decode('latin-1')} is not UTF-8")
         if scope["type"] == "http" and not has_begun:
-            error = UnavailableError("The ingress died under this request; send it again")
             await error_response(error)(scope, receive, send)

@@ -58,6 +58,13 @@ def test_a_request_id_is_returned_and_logged(cluster):
     wait_for(lambda: "r-17" in cluster.serve_log("Ingress"))
 
 
+@pytest.mark.parametrize("name", ["x-request-id", "x-session-id", "serve_multiplexed_model_id"])
+def test_a_header_that_serve_cannot_decode_is_a_400(cluster, name):
+    response = cluster.http.get("/v1/models", headers={name: "café".encode("latin-1")})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"] == f"The header {name} is not UTF-8"
+
+
 def test_the_handle_works_from_a_second_process(cluster):
     cluster.run(sys.executable, ROOT / "tests/serve/through_handle.py")
 

@@ -1,6 +1,7 @@
 """The first run that the README shows, and the programs in examples/, on the real small model."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -42,6 +43,11 @@ def test_the_request_that_start_up_suggests_works(demo):
 def test_another_application_uses_the_handle(demo):
     printed = demo.run(sys.executable, EXAMPLES / "serve_application.py", "pirate", "json")
     assert "pirate: Arr" in printed and 'json: {"topic"' in printed
+
+
+def test_the_manuals_program_for_the_handle_runs_as_it_stands(demo):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/http-api.md").read_text(), re.S)
+    assert re.search("^(Arr|Ahoy).*matey", demo.run(sys.executable, "-c", program), re.M)
 
 
 def test_a_training_loop_teaches_the_served_adapter(demo):

@@ -43,7 +43,7 @@ def make_ray_home(folder: Path) -> None:
 def ensure_token(home: Path) -> Path:
     """Ray's token stays in its usual place, where `ray.init` in another process looks for it."""
     path = home / ".ray" / "auth_token"
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w") as file:

@@ -144,7 +144,7 @@ def _welcome(settings: Settings) -> None:
     body = {"model": model, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     key = ' -H "Authorization: Bearer $LORAMUX_API_KEY"' if settings.tenants else ""
     temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    logs = Path(temporary, "ray/session_latest/logs/serve")
+    logs = Path(temporary, "ray/session_latest/logs/serve").resolve()  # another Ray moves it
     _say(
         f"\nServing {settings.base_name} at {url}\n"
         f"Adapters are kept in {settings.state_dir}, and Ray's logs in {logs}. Try:\n\n"

@@ -331,7 +331,7 @@ def test_a_download_shows_a_bar_only_once_it_has_lasted(monkeypatch):
         return screen.getvalue()
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_PROGRESS_BARS", False)
-    monkeypatch.setattr(progress, "_DELAY_S", 3600)
+    monkeypatch.setattr(progress, "BAR_DELAY_S", 3600)
     assert drawn() == ""
-    monkeypatch.setattr(progress, "_DELAY_S", 0)
+    monkeypatch.setattr(progress, "BAR_DELAY_S", 0)
     assert "Fetching" in drawn()

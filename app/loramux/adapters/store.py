@@ -75,7 +75,7 @@ class AdapterStore:
         self.names = Names(self._storage, self.get)
 
     def lock(self) -> AbstractContextManager[None]:
-        """Be that one process. Raises `SettingsError` if another is."""
+        """Held by the process that changes `names`. Raises `SettingsError` if another has it."""
         return lock_store(self._storage.root)
 
     def put(self, source: Source) -> StoredVersion:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,20 +119,28 @@ def test_a_redeploy_outlives_a_router_that_dies_while_starting(cluster, undistur
 
 
 def test_replicas_follow_the_queue_and_drain_when_they_go(cluster):
-    cluster.deploy(replicas=1, max_replicas=2, max_sequences=8, scale_down_delay_s=3)
-    cluster.wait_for_replicas(1)
+    before = cluster.serving().keys()
+    cluster.deploy(replicas=1, max_replicas=2, max_sequences=6, scale_down_delay_s=3)
+    cluster.wait_for_replicas(1, without=before)  # no other test has these settings
     expected = complete(cluster.client, "base", [5], 100).choices[0].token_ids
     failovers = count_failovers(cluster)
 
-    reached = set()  # shared, or a client with a slow request could miss the moment for good
+    def load_until(num_replicas, num_clients):
+        over = threading.Event()  # shared, or a client with a slow request could miss the moment
 
-    def load_until(num_replicas):
-        while num_replicas not in reached:
-            assert complete(cluster.client, "base", [5], 100).choices[0].token_ids == expected
-            if len(cluster.status()["replicas"]) == num_replicas:
-                reached.add(num_replicas)
+        def ask(_):
+            try:
+                while not over.is_set():
+                    reply = complete(cluster.client, "base", [5], 100)
+                    assert reply.choices[0].token_ids == expected
+                    if len(cluster.status().get("replicas", [])) == num_replicas:
+                        return
+            finally:
+                over.set()
 
-    with ThreadPoolExecutor(24) as pool:
-        list(pool.map(load_until, [2] * 24))
-        list(pool.map(load_until, [1] * 3))
+        with ThreadPoolExecutor(num_clients) as pool:
+            list(pool.map(ask, range(num_clients)))
+
+    load_until(num_replicas=2, num_clients=24)
+    load_until(num_replicas=1, num_clients=3)
     assert count_failovers(cluster) == failovers

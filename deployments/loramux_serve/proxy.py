@@ -30,13 +30,16 @@ class _ExplainBareFailures:
             has_begun = True
             await send(message)
 
-        error: LoramuxError = UnavailableError("The ingress died under this request; send it again")
+        error: LoramuxError
         try:
             await self._app(scope, receive, note_and_send)
         except UnicodeDecodeError as cause:
             names = [name for name, value in scope.get("headers", []) if value == cause.object]
-            if has_begun or not names:
+            if has_begun or not names or scope["type"] != "http":
                 raise
             error = RequestError(f"The header {names[0].decode('latin-1')} is not UTF-8")
-        if scope["type"] == "http" and not has_begun:
-            await error_response(error)(scope, receive, send)
+        else:
+            if has_begun or scope["type"] != "http":
+                return
+            error = UnavailableError("The ingress died under this request; send it again")
+        await error_response(error)(scope, receive, send)

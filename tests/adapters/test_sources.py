@@ -1,4 +1,5 @@
 import hashlib
+import importlib
 import io
 import json
 import shutil
@@ -330,7 +331,9 @@ def test_a_download_shows_a_bar_only_once_it_has_lasted(monkeypatch):
             bar.set_description("Fetching")
         return screen.getvalue()
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_PROGRESS_BARS", False)
+    # The hub's bars can be off for the whole process, by a call or by the environment.
+    hub_bars = importlib.import_module("huggingface_hub.utils.tqdm")
+    monkeypatch.setattr(hub_bars, "are_progress_bars_disabled", lambda name=None: False)
     monkeypatch.setattr(progress, "BAR_DELAY_S", 3600)
     assert drawn() == ""
     monkeypatch.setattr(progress, "BAR_DELAY_S", 0)

@@ -11,7 +11,6 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import transformers
 from filelock import FileLock
 
 from tests.zoo.adapters import load_peft_model, save_random_adapter
@@ -26,8 +25,6 @@ def build_zoo(out: Path, seed: int = 0, only: str = "") -> Zoo:
     cases = [case for case in CASES if re.search(only, case.name)]
     if not cases:
         raise ValueError(f"No case's name matches {only!r}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
     def seed_for(name: str) -> int:  # by name, so that adding a case changes no other
         return zlib.crc32(f"{seed}/{name}".encode())

@@ -33,7 +33,7 @@ def count_experts_read(subject: Subject) -> float:
 
     with (
         mock.patch.object(MixtureOfExperts, "_route", counting_route),
-        mock.patch("loramux.engine.graphs.StepGraphs.find", return_value=None),
+        mock.patch("loramux.engine.worker.graphs.StepGraphs.find", return_value=None),
     ):
         subject(short_prompts([None] * BATCH, 16))
     return sum(counts) / len(counts)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.fixtures import adapter_name
-from loramux.workload import make_workload
+from loramux.bench.workload import make_workload
 
 DECODE_BATCHES = (1, 16, 64)
 

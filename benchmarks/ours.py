@@ -25,8 +25,9 @@ from benchmarks.measure import (
     workload,
 )
 from loramux import LLM, SamplingParams
-from loramux.engine.messages import AdapterRef, Request
-from loramux.workload import make_workload
+from loramux.adapters.ref import AdapterRef
+from loramux.bench.workload import make_workload
+from loramux.engine.messages import Request
 from loramux_kernels import twins
 
 # In bfloat16 two correct paths differ by rounding, so a greedy token of one may trail the other's
@@ -155,7 +156,7 @@ class Benchmark:
     def check(self) -> None:
         """Score a sample of the timed outputs with the twins, eagerly, and with adapters off."""
         self.subject.close()
-        with mock.patch("loramux.engine.shard.select_kernels", return_value=twins):
+        with mock.patch("loramux.engine.worker.shard.select_kernels", return_value=twins):
             self.subject = Subject(self.model, pool_bytes="8GiB")
         names = [job.adapter for job, _ in self.sample]
         folder = ROOT / "llama-8b" / "adapters"

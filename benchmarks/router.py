@@ -16,16 +16,15 @@ from typing import Any
 import psutil
 
 from benchmarks.stand_in_engine import StandInEngine
-from loramux.adapters.sources import parse_source
-from loramux.api.state import open_store
-from loramux.config import Settings
+from loramux.adapters.registry.name_index import NameIndex
+from loramux.adapters.sources.source import parse_source
+from loramux.config import DEFAULT_TENANT, Settings
 from loramux.demo import DEMO_ADAPTERS
-from loramux.engine.messages import DEFAULT_TENANT
+from loramux.gateway.state import open_store
 from loramux.models.description import ModelDescription
-from loramux.routing.messages import Report, Ticket, Usage
-from loramux.routing.name_index import NameIndex
-from loramux.routing.router import Router
-from loramux.routing.router_client import RouterClient
+from loramux.router.router import Router
+from loramux.transport.messages import Report, Ticket, Usage
+from loramux.transport.router_client import RouterClient
 from loramux_serve import local_ray
 
 NUM_REPLICAS, CONCURRENCY, NUM_REQUESTS = 8, 256, 25_600

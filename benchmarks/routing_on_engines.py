@@ -12,12 +12,13 @@ from pathlib import Path
 
 from benchmarks.routing_simulation import MAX_SEQUENCES, Arrival, RoundRobin, Simulation
 from loramux import SamplingParams
-from loramux.config import EngineSettings
+from loramux.adapters.ref import AdapterRef
+from loramux.bench.workload import draw_adapters
+from loramux.config import DEFAULT_TENANT, EngineSettings
 from loramux.engine.engine import Engine
-from loramux.engine.messages import DEFAULT_TENANT, AdapterRef, Request
-from loramux.routing.messages import Ticket
-from loramux.routing.policy import AffinityPolicy
-from loramux.workload import draw_adapters
+from loramux.engine.messages import Request
+from loramux.router.policy import AffinityPolicy
+from loramux.transport.messages import Ticket
 from tests.zoo import build_base, save_random_adapter
 
 CAPACITY, NUM_REQUESTS = 10, 1000

@@ -18,11 +18,11 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.stand_in_engine import step_seconds
-from loramux.load_generator import Percentiles
-from loramux.routing.messages import Ticket
-from loramux.routing.policy import AffinityPolicy, ReplicaLoad
-from loramux.routing.reporter import REPORT_INTERVAL_S
-from loramux.workload import MAX_LENGTH, MIN_LENGTH, draw_adapters
+from loramux.bench.load_generator import Percentiles
+from loramux.bench.workload import MAX_LENGTH, MIN_LENGTH, draw_adapters
+from loramux.router.policy import AffinityPolicy, ReplicaLoad
+from loramux.transport.messages import Ticket
+from loramux.transport.reporter import REPORT_INTERVAL_S
 
 MAX_SEQUENCES, MAX_BATCH_TOKENS = 256, 2048
 ADAPTER_LOAD_S = 0.1  # an assumption: reading, packing and uploading 84 MB, beside the steps

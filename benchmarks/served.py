@@ -18,7 +18,7 @@ import yaml
 
 from benchmarks import fixtures
 from benchmarks.measure import Report, short_prompts, workload
-from loramux.load_generator import run_load
+from loramux.bench.load_generator import run_load
 from loramux_serve.local_ray import LOOPBACK_ENVIRONMENT, make_ray_home
 
 PRODUCTION = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}

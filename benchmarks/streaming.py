@@ -18,11 +18,12 @@ import psutil
 
 from benchmarks.stand_in_engine import StandInEngine
 from loramux import SamplingParams
+from loramux.adapters.ref import AdapterRef
+from loramux.bench.load_generator import LoadRequest, run_load
+from loramux.bench.workload import make_workload
 from loramux.config import Settings
 from loramux.demo import DEMO_ADAPTERS
-from loramux.engine.messages import AdapterRef, Request
-from loramux.load_generator import LoadRequest, run_load
-from loramux.workload import make_workload
+from loramux.engine.messages import Request
 from loramux_serve import APP_NAME, local_ray
 
 VOCAB_SIZE = 49_152  # of the default model, whose tokenizer the server uses

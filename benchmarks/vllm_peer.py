@@ -22,7 +22,7 @@ from benchmarks.measure import (
     tokens_per_s,
     workload,
 )
-from loramux.workload import make_workload
+from loramux.bench.workload import make_workload
 
 CASES = {  # the traffic, vLLM's slots, and the name of each pass
     "uniform": ("uniform:64", 64, ["W, 64 adapters"]),

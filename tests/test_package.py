@@ -1,6 +1,5 @@
 """What the packages promise as a whole."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -10,21 +9,6 @@ import loramux
 from loramux.config import Settings
 
 ROOT = Path(__file__).parent.parent
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [("kernels", {"loramux", "loramux_serve", "ray"}), ("app", {"loramux_serve", "ray"})],
-)
-def test_imports_run_one_way(folder, forbidden):
-    imported = set()
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module.partition(".")[0])
-    assert "torch" in imported and not imported & forbidden
 
 
 @pytest.mark.parametrize(

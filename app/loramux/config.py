@@ -24,6 +24,8 @@ from pydantic import (
 from loramux.errors import SettingsError, explain
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TENANT = "default"
+"""Owns the shared adapters, and is the caller on a server without keys."""
 
 _SIZE = re.compile(r"\d*\.?\d+\s*[A-Za-z]*")
 _DTYPE_SPELLINGS = {

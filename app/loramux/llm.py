@@ -16,18 +16,19 @@ from typing import Any, Self
 from torch import Tensor
 from tqdm import tqdm
 
-from loramux.adapters.catalogue import Catalogue
-from loramux.adapters.sources import Source, TensorSource, parse_source
-from loramux.api.tokenizer import Tokenizer, vet_tokenizer_files
-from loramux.api.transcript import Transcript
+from loramux.adapters.ref import AdapterRef
+from loramux.adapters.registry.catalogue import Catalogue
+from loramux.adapters.sources.source import Source, TensorSource, parse_source
 from loramux.config import DEFAULT_MODEL, EngineSettings
-from loramux.engine.local_shards import LocalEngine
-from loramux.engine.messages import AdapterRef, Request
+from loramux.engine.local import LocalEngine
+from loramux.engine.messages import Request
 from loramux.errors import RequestError, UnavailableError
 from loramux.models.checkpoint import open_checkpoint
 from loramux.progress import BAR_DELAY_S
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
+from loramux.text.tokenizer import Tokenizer, vet_tokenizer_files
+from loramux.text.transcript import Transcript
 
 Prompt = str | Sequence[int] | Tensor
 """Text, token ids, or embeddings of shape [tokens, hidden size]."""

@@ -14,8 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from loramux.config import Settings
-from loramux.engine.messages import DEFAULT_TENANT
+from loramux.config import DEFAULT_TENANT, Settings
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
 from loramux_serve.remote import connect_to_engine, connect_to_router
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
     from torch import Tensor
 
-    from loramux.api.generation import Generation
+    from loramux.gateway.generation import Generation
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -57,11 +56,11 @@ class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, settings: Settings, router: DeploymentHandle[Any], engines: DeploymentHandle[Any]
     ) -> None:
-        from loramux.api.gateway import Gateway
         from loramux.api.routes.app import create_app
-        from loramux.api.state import open_store
-        from loramux.api.tokenizer import Tokenizer
+        from loramux.gateway.gateway import Gateway
+        from loramux.gateway.state import open_store
         from loramux.models.description import ModelDescription
+        from loramux.text.tokenizer import Tokenizer
 
         del engines  # bound only to be part of the application; the router names the replicas
         description = await asyncio.to_thread(
@@ -106,7 +105,7 @@ class Ingress:
 
     async def load_adapter(self, name: str, source: str | Path, pinned: bool | None = None) -> str:
         """Register or swap `name` from a folder, the hub or S3. Returns its version."""
-        from loramux.adapters.sources import parse_source
+        from loramux.adapters.sources.source import parse_source
 
         added = await self._gateway.admin.add(DEFAULT_TENANT, name, parse_source(source), pinned)
         return str(added.version)
@@ -115,7 +114,7 @@ class Ingress:
         self, name: str, config: Any, state_dict: Mapping[str, Tensor], pinned: bool | None = None
     ) -> str:
         """The same from a PEFT config and its state dict, whose tensors must be on the CPU."""
-        from loramux.adapters.sources import TensorSource
+        from loramux.adapters.sources.source import TensorSource
 
         source = TensorSource(config, state_dict)
         return str((await self._gateway.admin.add(DEFAULT_TENANT, name, source, pinned)).version)
@@ -136,7 +135,7 @@ class Ingress:
         adapter: str | None,
         sampling: dict[str, Any],
     ) -> AsyncIterator[Generation]:
-        from loramux.api.generation import Job
+        from loramux.gateway.generation import Job
 
         gateway, params = self._gateway, SamplingParams(**sampling)
         async with gateway.open(DEFAULT_TENANT, adapter) as model:

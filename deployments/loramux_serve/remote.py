@@ -9,7 +9,7 @@ from ray.exceptions import RayTaskError
 
 from loramux.config import Settings
 from loramux.errors import LoramuxError, UnavailableError
-from loramux.routing.messages import MAX_OUTAGE_S
+from loramux.transport.messages import MAX_OUTAGE_S
 
 
 class Remote:

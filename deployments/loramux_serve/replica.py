@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from loramux.config import Settings
 from loramux.errors import LoramuxError, UnavailableError
-from loramux.routing.engine_host import EngineHost
-from loramux.routing.reporter import Reporter
+from loramux.transport.engine_host import EngineHost
+from loramux.transport.reporter import Reporter
 from loramux_serve import autoscaling
 from loramux_serve.placement import Placement
 from loramux_serve.remote import Remote, connect_to_router, leader_name

@@ -12,10 +12,10 @@ from loramux_serve.remote import call_locally, identify_model
 class RouterReplica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it
         # These import torch, which the process that builds the application can do without.
-        from loramux.api.state import open_store
+        from loramux.adapters.registry.name_index import NameIndex
+        from loramux.gateway.state import open_store
         from loramux.models.description import ModelDescription
-        from loramux.routing.name_index import NameIndex
-        from loramux.routing.router import Router
+        from loramux.router.router import Router
 
         description = await asyncio.to_thread(
             ModelDescription.load, settings.model, settings.revision

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from loramux.config import Settings
-from loramux.routing.engine_host import EngineHost
+from loramux.transport.engine_host import EngineHost
 from loramux_serve.placement import Placement, count_threads
 from loramux_serve.remote import call_locally
 
 if TYPE_CHECKING:
+    from loramux.engine.distributed.rendezvous import Address, Rendezvous
     from loramux.engine.engine import Engine
-    from loramux.engine.rendezvous import Address, Rendezvous
 
 
 class ShardActor:
@@ -33,7 +33,7 @@ class ShardActor:
         torch.set_num_threads(count_threads(settings, self._device))
 
     async def open_rendezvous(self) -> Address:
-        from loramux.engine.rendezvous import Rendezvous
+        from loramux.engine.distributed.rendezvous import Rendezvous
 
         self._rendezvous = Rendezvous.open(self._address)
         return self._rendezvous.address
@@ -47,7 +47,7 @@ class ShardActor:
 
     async def follow(self, tp_rank: int, leader: Address) -> None:
         """Return only when shard 0 has gone."""
-        from loramux.engine.shard_group import follow
+        from loramux.engine.distributed.shard_group import follow
 
         gc.freeze()
         await asyncio.to_thread(

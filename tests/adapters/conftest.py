@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from loramux.adapters.store import AdapterStore
+from loramux.adapters.store.store import AdapterStore
 from tests.adapters.reference import open_base
 from tests.zoo import cached_zoo
 

@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import torch
 
-from loramux.adapters.reader import read_adapter
+from loramux.adapters.peft.reader import read_adapter
 from loramux.models.checkpoint import open_checkpoint
 from loramux.models.description import ModelDescription
 from loramux.models.names import fused_expert_sites, module_sites

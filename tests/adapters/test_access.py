@@ -1,7 +1,7 @@
 import pytest
 
 from loramux import AdapterError
-from loramux.adapters.access import AdapterDirs, SourcePolicy
+from loramux.adapters.sources.access import AdapterDirs, SourcePolicy
 from loramux.errors import ForbiddenError
 from tests.zoo import edits
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from loramux import AdapterError
-from loramux.adapters.catalogue import Catalogue
-from loramux.adapters.fork_server import ForkServer
 from loramux.adapters.packing import pack_adapter
-from loramux.adapters.sources import parse_source
+from loramux.adapters.registry.catalogue import Catalogue
+from loramux.adapters.sources.source import parse_source
+from loramux.concurrency.fork_server import ForkServer
 from loramux.errors import UnavailableError
 from loramux.models.checkpoint import open_checkpoint
 from loramux.models.description import ModelDescription

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from loramux import AdapterError
 from loramux.adapters.peft import scaling
-from loramux.adapters.reader import read_adapter
+from loramux.adapters.peft.reader import read_adapter
 from loramux.models.spec import EMBEDDING, HEAD, Site
 from tests.adapters.reference import assert_same_deltas, logprobs, open_base, read
 from tests.zoo import build_base, cached_zoo, edits, load_base, load_peft_model, save_random_adapter

@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 
 from loramux import AdapterError, progress
 from loramux.adapters import files, storage
-from loramux.adapters import hub as hub_source
-from loramux.adapters.hub import HubSource
-from loramux.adapters.sources import FolderSource, TensorSource, UploadSource, parse_source
+from loramux.adapters.sources import hub as hub_source
+from loramux.adapters.sources.hub import HubSource
+from loramux.adapters.sources.source import FolderSource, TensorSource, UploadSource, parse_source
 from loramux.errors import UnavailableError
 from tests.adapters.reference import assert_same_deltas, read
 from tests.zoo import cached_zoo, edits, load_peft_model

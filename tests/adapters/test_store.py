@@ -11,9 +11,9 @@ import torch
 
 from loramux import AdapterError, SettingsError
 from loramux.adapters.files import TOKENIZER_FILES, local_folder
-from loramux.adapters.reader import read_adapter
-from loramux.adapters.sources import FolderSource
-from loramux.adapters.store import AdapterStore
+from loramux.adapters.peft.reader import read_adapter
+from loramux.adapters.sources.source import FolderSource
+from loramux.adapters.store.store import AdapterStore
 from loramux.errors import UnavailableError, UnknownAdapterError
 from loramux.models.spec import Site
 from tests.adapters.reference import assert_same_deltas, dense, open_base, read

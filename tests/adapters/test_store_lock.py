@@ -8,13 +8,13 @@ import threading
 
 import pytest
 
-from loramux.adapters import store_lock
-from loramux.adapters.store_lock import lock_store
+from loramux.adapters.store import lock as store_lock
+from loramux.adapters.store.lock import lock_store
 from loramux.errors import SettingsError
 
 HOLD = """
 import sys
-from loramux.adapters.store_lock import lock_store
+from loramux.adapters.store.lock import lock_store
 
 with lock_store(sys.argv[1]):
     print("held", flush=True)

@@ -14,18 +14,18 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from loramux.api.gateway import Gateway
+from loramux.adapters.registry.name_index import NameIndex
 from loramux.api.routes.app import create_app
-from loramux.api.state import open_store
-from loramux.api.tokenizer import Tokenizer
 from loramux.config import Settings
 from loramux.engine.engine import Engine
 from loramux.errors import UnavailableError
+from loramux.gateway.gateway import Gateway
+from loramux.gateway.state import open_store
 from loramux.models.description import ModelDescription
-from loramux.routing.engine_host import EngineHost
-from loramux.routing.name_index import NameIndex
-from loramux.routing.reporter import Reporter
-from loramux.routing.router import Router
+from loramux.router.router import Router
+from loramux.text.tokenizer import Tokenizer
+from loramux.transport.engine_host import EngineHost
+from loramux.transport.reporter import Reporter
 
 
 def wait_for(condition, timeout_s=120):

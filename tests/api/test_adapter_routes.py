@@ -6,8 +6,8 @@ import openai
 import pytest
 from safetensors.torch import load_file, save_file
 
-from loramux.adapters.store import AdapterStore
-from loramux.routing import folders
+from loramux.adapters.registry import folders
+from loramux.adapters.store.store import AdapterStore
 from tests.api.checks import Stream, answers_like, complete
 from tests.api.server import Server, wait_for
 

@@ -11,11 +11,11 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from loramux.api import chat_template
-from loramux.api.tokenizer import Tokenizer
 from loramux.config import DEFAULT_MODEL
 from loramux.errors import AdapterError
 from loramux.models.description import ModelDescription
+from loramux.text import chat_template
+from loramux.text.tokenizer import Tokenizer
 from tests.api.checks import complete
 from tests.api.server import wait_for
 

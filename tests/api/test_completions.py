@@ -6,7 +6,7 @@ import orjson
 import pytest
 import torch
 
-from loramux.api import limits
+from loramux.gateway import limits
 from tests.api.checks import LOGPROB_TOLERANCE, Stream, check_zoo, complete
 from tests.api.server import read_events, wait_for
 from tests.zoo import load_peft_model

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from loramux.api import limits
+from loramux.gateway import limits
 from loramux.sampling import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from tests.api.checks import answers_like, complete
 from tests.api.echo_engine import EchoEngine

@@ -4,9 +4,9 @@ import pytest
 
 from loramux.api.keys import Keys
 from loramux.api.routes.app import create_app
-from loramux.api.state import open_store
 from loramux.config import Settings
 from loramux.errors import SettingsError
+from loramux.gateway.state import open_store
 from tests.api.checks import Stream, answers_like, complete
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server, wait_for

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
 from loramux import RequestError, SamplingParams
-from loramux.api.tokenizer import Tokenizer
-from loramux.api.transcript import Transcript
-from loramux.api.vocabulary import Vocabulary
 from loramux.engine.messages import Output
+from loramux.text.tokenizer import Tokenizer
+from loramux.text.transcript import Transcript
+from loramux.text.vocabulary import Vocabulary
 
 END = 256
 

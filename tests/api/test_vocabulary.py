@@ -4,10 +4,10 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from loramux.api.tokenizer import Tokenizer
 from loramux.config import DEFAULT_MODEL
 from loramux.errors import AdapterError
 from loramux.models.description import ModelDescription
+from loramux.text.tokenizer import Tokenizer
 
 TEXT = "It's 2,048  tokens:\n\thé 🙂"
 

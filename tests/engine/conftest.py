@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from loramux.engine.local_shards import LocalEngine
-from loramux.engine.shard_group import follow
+from loramux.engine.distributed.shard_group import follow
+from loramux.engine.local import LocalEngine
 
 
 @pytest.fixture

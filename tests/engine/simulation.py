@@ -9,13 +9,14 @@ import itertools
 import zlib
 
 from loramux import AdapterError, SamplingParams
-from loramux.engine.adapter_manager import AdapterManager, PackedInfo, Transfer
-from loramux.engine.messages import AdapterRef, EngineCounters, Request
-from loramux.engine.page_pool import PagePool
-from loramux.engine.plan import StepResult
-from loramux.engine.prefix_cache import PrefixCache
-from loramux.engine.scheduler import Scheduler, SchedulerLimits
-from loramux.engine.sequence import Sequence
+from loramux.adapters.ref import AdapterRef
+from loramux.engine.messages import EngineCounters, Request
+from loramux.engine.scheduling.adapter_manager import AdapterManager, PackedInfo, Transfer
+from loramux.engine.scheduling.page_pool import PagePool
+from loramux.engine.scheduling.plan import StepResult
+from loramux.engine.scheduling.prefix_cache import PrefixCache
+from loramux.engine.scheduling.scheduler import Scheduler, SchedulerLimits
+from loramux.engine.scheduling.sequence import Sequence
 
 VOCAB_SIZE = 7
 STOP_TOKEN = 0

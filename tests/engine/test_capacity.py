@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from loramux import AdapterError
-from loramux.engine.messages import AdapterRef, Request
+from loramux.adapters.ref import AdapterRef
+from loramux.engine.messages import Request
 from tests.engine.checks import GREEDY, assert_same, run_to_end, small_llm
 from tests.engine.simulation import Simulation, adapter, make_request
 from tests.zoo import cached_zoo, save_random_adapter

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from loramux import SamplingParams
-from loramux.engine.batch_buffer import BatchShape
-from loramux.engine.graphs import plan_shapes
+from loramux.engine.worker.batch_buffer import BatchShape
+from loramux.engine.worker.graphs import plan_shapes
 from tests.engine.checks import assert_same, small_llm
 from tests.zoo import cached_zoo
 

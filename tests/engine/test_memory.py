@@ -9,7 +9,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from loramux import AdapterError, LoramuxError, SamplingParams, SettingsError
-from loramux.engine.messages import AdapterRef, Request
+from loramux.adapters.ref import AdapterRef
+from loramux.engine.messages import Request
 from tests.engine.checks import GREEDY, assert_matches_peft, assert_same, run_to_end, small_llm
 from tests.zoo import cached_zoo, save_random_adapter
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from loramux.engine.messages import AdapterRef
+from loramux.adapters.ref import AdapterRef
 from tests.engine.simulation import VOCAB_SIZE, Simulation, adapter, answer_alone, make_request
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from loramux.config import EngineSettings
-from loramux.engine import sizing
+from loramux.engine.worker import sizing
 
 
 @pytest.mark.parametrize(("limit", "is_bound"), [(f"{2**28}\n", True), ("max\n", False)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loramux import SamplingParams, SettingsError
-from loramux.engine.rendezvous import Rendezvous
+from loramux.engine.distributed.rendezvous import Rendezvous
 from tests.engine.checks import GREEDY, TOLERANCE, assert_matches_peft, assert_same, small_llm
 from tests.zoo import BASES, build_base, cached_zoo, load_peft_model, save_random_adapter
 

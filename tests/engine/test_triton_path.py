@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from loramux.engine.batch_buffer import BatchShape
-from loramux.engine.runner import Runner
+from loramux.engine.worker.batch_buffer import BatchShape
+from loramux.engine.worker.runner import Runner
 from tests.engine.checks import GREEDY, TOLERANCE, small_llm
 from tests.kernels.fixtures import gpu
 from tests.zoo import cached_zoo
@@ -22,7 +22,7 @@ def decode_padded(self, chunks, shape):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("case", ["tied_embed_lora_ensured", "saved_norms", "experts_only_down"])
 def test_interpreted_kernels_match_peft(case, monkeypatch):
-    monkeypatch.setattr("loramux.engine.shard.select_kernels", lambda _: gpu)
+    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda _: gpu)
     monkeypatch.setattr(Runner, "_decode", decode_padded)
     entry = cached_zoo()[case]
     prompt = entry.prompts[0]

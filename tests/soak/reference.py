@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from loramux.engine.sampler import noise_keys
+from loramux.engine.worker.sampler import noise_keys
 from loramux_kernels.twins.sampling import sample
 from tests.soak.adapters import make_files, write_files
 from tests.zoo import load_base

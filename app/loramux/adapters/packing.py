@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.adapters.reader import read_adapter
+from loramux.adapters.peft.reader import read_adapter
 from loramux.adapters.weights import AdapterWeights
 from loramux.errors import AdapterError
 from loramux.models.checkpoint import Checkpoint

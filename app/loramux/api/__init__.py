@@ -1,1 +1,1 @@
-"""The front of the server: keys, schemas, text, and the one path in `gateway.py`."""
+"""HTTP: a module for each dialect, the API keys, and the status page."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from loramux.api import limits
 from loramux.api.schemas import Function, ResponseFormat
 from loramux.errors import RequestError
+from loramux.gateway import limits
 
 # With free whitespace a weak model can write spaces until the context is full.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -7,8 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
-from loramux.config import Settings, TenantSettings
-from loramux.engine.messages import DEFAULT_TENANT
+from loramux.config import DEFAULT_TENANT, Settings, TenantSettings
 from loramux.errors import AuthenticationError, ForbiddenError, SettingsError
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from loramux.api.tokenizer import Tokenizer
 from loramux.results import Completion, TokenLogprobs
+from loramux.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from loramux.api import limits
+from loramux.gateway import limits
 from loramux.sampling import MAX_LOGPROBS, MAX_STOP_STRINGS, SamplingParams
 
 _Item = TypeVar("_Item")

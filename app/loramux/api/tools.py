@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from loramux.api import grammar
 from loramux.api.schemas import ChatBody, Conversation, Tool
-from loramux.api.transcript import find_partial_match
 from loramux.errors import RequestError
+from loramux.text.transcript import find_partial_match
 
 
 class CallFormat(NamedTuple):

@@ -10,19 +10,20 @@ from typing import Self
 
 import torch
 
+from loramux.adapters.ref import AdapterRef
 from loramux.config import EngineSettings
-from loramux.engine import sizing
-from loramux.engine.adapter_manager import AdapterManager
-from loramux.engine.adapter_pages import MAX_ADAPTER_PAGES, count_slots
+from loramux.engine.distributed.rendezvous import Rendezvous
+from loramux.engine.distributed.shard_group import ShardGroup
 from loramux.engine.grammar import GrammarCompiler
-from loramux.engine.messages import AdapterRef, EngineCounters, EngineStatus, Output, Request
-from loramux.engine.page_pool import PagePool
-from loramux.engine.prefix_cache import PrefixCache
-from loramux.engine.rendezvous import Rendezvous
-from loramux.engine.runner import PendingResult
-from loramux.engine.scheduler import Scheduler, SchedulerLimits, Step
-from loramux.engine.sequence import Sequence, check_token_ids
-from loramux.engine.shard_group import ShardGroup
+from loramux.engine.messages import EngineCounters, EngineStatus, Output, Request
+from loramux.engine.scheduling.adapter_manager import AdapterManager
+from loramux.engine.scheduling.page_pool import PagePool
+from loramux.engine.scheduling.prefix_cache import PrefixCache
+from loramux.engine.scheduling.scheduler import Scheduler, SchedulerLimits, Step
+from loramux.engine.scheduling.sequence import Sequence, check_token_ids
+from loramux.engine.worker import sizing
+from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_slots
+from loramux.engine.worker.runner import PendingResult
 from loramux.errors import RequestError
 from loramux.models.description import ModelDescription
 from loramux.models.layout import PAGE_TOKENS

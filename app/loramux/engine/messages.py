@@ -5,21 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from loramux.adapters.ref import AdapterRef
+from loramux.config import DEFAULT_TENANT
 from loramux.errors import LoramuxError
 from loramux.results import FinishReason, TokenLogprobs
 from loramux.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-DEFAULT_TENANT = "default"
-
-
-class AdapterRef(NamedTuple):
-    """One immutable version of an adapter, and the place where the store keeps its files."""
-
-    version: str
-    location: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -124,8 +124,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Say whether an adapter would be served exactly. This needs no server."""
-    from loramux.adapters.sources import parse_source  # these import torch
-    from loramux.api.state import open_store
+    from loramux.adapters.sources.source import parse_source  # these import torch
+    from loramux.gateway.state import open_store
     from loramux.models.description import ModelDescription
 
     description = ModelDescription.load(model, revision)

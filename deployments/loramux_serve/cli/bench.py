@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from loramux.bench.workload import DEFAULT_VOCAB_SIZE, make_workload
 from loramux.errors import RequestError
-from loramux.workload import DEFAULT_VOCAB_SIZE, make_workload
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Url
 
 
@@ -42,7 +42,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Load any OpenAI-compatible server with random prompts and outputs of 8 to 512 tokens."""
-    from loramux.load_generator import Percentiles, run_load
+    from loramux.bench.load_generator import Percentiles, run_load
 
     base, *listed = [card["id"] for card in Client(url, api_key).call("GET", "/v1/models")["data"]]
     adapters = model or listed

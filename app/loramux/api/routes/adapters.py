@@ -7,12 +7,12 @@ from pydantic import Field, model_validator
 from starlette.datastructures import UploadFile
 
 from loramux.adapters.limits import MAX_ADAPTER_BYTES, MAX_COMPOSITION_PARTS
-from loramux.adapters.sources import Source, UploadSource
-from loramux.api import limits
+from loramux.adapters.sources.source import Source, UploadSource
 from loramux.api.routes.calls import Call, Caller, parse, takes
 from loramux.api.schemas import Body, Items, Reference
 from loramux.errors import RequestError
-from loramux.routing.router import AdapterInfo
+from loramux.gateway import limits
+from loramux.router.router import AdapterInfo
 
 routes = APIRouter(prefix="/v1/adapters")
 

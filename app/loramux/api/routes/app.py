@@ -10,11 +10,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from loramux.api.gateway import Gateway
 from loramux.api.keys import Keys
 from loramux.api.routes import adapters, chat, completions, lorax, overview, tokens, vllm_sglang
 from loramux.api.routes.replies import error_response, openai_error
 from loramux.errors import LoramuxError, RequestError
+from loramux.gateway.gateway import Gateway
 
 STATIC_FOLDER = Path(__file__).parent.parent / "static"
 

@@ -11,10 +11,10 @@ from fastapi import Depends, Request
 from pydantic import BaseModel, ValidationError
 from starlette.types import Message
 
-from loramux.api import limits
-from loramux.api.gateway import Gateway
-from loramux.api.generation import Model
 from loramux.errors import ForbiddenError, RequestError, TooLargeError, explain
+from loramux.gateway import limits
+from loramux.gateway.gateway import Gateway
+from loramux.gateway.generation import Model
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 

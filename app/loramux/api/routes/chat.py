@@ -8,15 +8,15 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from loramux.api import logprobs
-from loramux.api.gateway import Gateway
-from loramux.api.generation import Model
 from loramux.api.routes.calls import Call, Caller, takes
 from loramux.api.routes.choices import Kind, answer, make_job
 from loramux.api.routes.replies import GeneratedResponse
 from loramux.api.schemas import ChatBody, Conversation, Tool
-from loramux.api.tokenizer import Tokenizer
 from loramux.api.tools import CallReader, ToolUse, plan_tool_use, template_inputs
+from loramux.gateway.gateway import Gateway
+from loramux.gateway.generation import Model
 from loramux.results import Completion
+from loramux.text.tokenizer import Tokenizer
 
 routes = APIRouter()
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import orjson
 
 from loramux.api import grammar
-from loramux.api.gateway import Gateway
-from loramux.api.generation import Generation, Job, Model
 from loramux.api.routes.replies import event
 from loramux.api.schemas import GenerationBody
+from loramux.gateway.gateway import Gateway
+from loramux.gateway.generation import Generation, Job, Model
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
 

@@ -11,9 +11,9 @@ from loramux.api.routes.calls import Call, Caller, takes
 from loramux.api.routes.choices import Kind, answer, make_job
 from loramux.api.routes.replies import GeneratedResponse
 from loramux.api.schemas import CompletionBody
-from loramux.api.tokenizer import Tokenizer
 from loramux.errors import RequestError
 from loramux.results import Completion
+from loramux.text.tokenizer import Tokenizer
 
 routes = APIRouter()
 

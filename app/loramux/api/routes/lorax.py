@@ -9,11 +9,11 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from loramux.api import grammar, logprobs
-from loramux.api.generation import Generation, Job, Model
 from loramux.api.routes.calls import Call, Caller, takes
 from loramux.api.routes.replies import GeneratedResponse, event
 from loramux.api.schemas import Body, Reference, StopStrings
 from loramux.errors import LoramuxError
+from loramux.gateway.generation import Generation, Job, Model
 from loramux.results import TokenLogprobs
 from loramux.sampling import SamplingParams
 

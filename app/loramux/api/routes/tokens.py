@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
-from loramux.api import limits
 from loramux.api.routes.calls import Call, takes
 from loramux.api.routes.chat import encode_conversation
 from loramux.api.routes.replies import json_response
 from loramux.api.schemas import Body, Conversation, Items, Message, Reference
 from loramux.errors import RequestError
+from loramux.gateway import limits
 
 routes = APIRouter()
 

@@ -5,11 +5,11 @@ from collections.abc import Awaitable
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
-from loramux.api import limits
 from loramux.api.routes.calls import Call, Caller, takes
 from loramux.api.routes.replies import json_response
 from loramux.api.schemas import Body, Reference
 from loramux.errors import LoramuxError
+from loramux.gateway import limits
 
 routes = APIRouter()
 

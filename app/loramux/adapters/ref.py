@@ -1,0 +1,26 @@
+"""How an adapter is referred to: by users with a name, and inside the server by its version."""
+
+from typing import NamedTuple
+
+from loramux.adapters.limits import MAX_NAME_LENGTH
+from loramux.errors import AdapterError
+
+
+class AdapterRef(NamedTuple):
+    """One immutable version of an adapter, and the place where the store keeps its files."""
+
+    version: str
+    location: str
+
+
+def is_valid_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and "@" not in name
+
+
+def check_name(name: str) -> None:
+    if not is_valid_name(name):
+        raise AdapterError(
+            f"{name[:MAX_NAME_LENGTH]!r} cannot name an adapter: a name is 1 to {MAX_NAME_LENGTH} "
+            "printable characters, without '@'",
+            "name",
+        )

@@ -1,0 +1,1 @@
+"""Seeded workloads, and the load generator behind `loramux bench`."""

@@ -1,0 +1,1 @@
+"""Work that runs beside its caller: background tasks and child processes."""

@@ -1,0 +1,307 @@
+"""Which tokens run in the next step. Plain Python over integers: it touches no tensor."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loramux.engine.messages import EngineCounters, Output
+from loramux.engine.scheduling.adapter_manager import AdapterManager
+from loramux.engine.scheduling.page_pool import PagePool
+from loramux.engine.scheduling.plan import Admission, Chunk, PageGrant, StepPlan, StepResult
+from loramux.engine.scheduling.prefix_cache import PrefixCache
+from loramux.engine.scheduling.sequence import NEVER, Sequence
+from loramux.engine.scheduling.waiting import WaitingQueue
+from loramux.errors import LoramuxError, RequestError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerLimits:
+    num_seats: int
+    max_batch_tokens: int
+    page_tokens: int
+    max_adapter_pages: int
+    caches_prefixes: bool
+    long_rope_threshold: int | None = None
+    balanced_tokens: int = NEVER
+    """How many tokens take a step as long to compute as its weights take to read."""
+
+
+class Step(NamedTuple):
+    """A plan for the shards, and the sequence behind each of its chunks."""
+
+    plan: StepPlan
+    sequences: list[Sequence]
+
+
+@dataclass
+class _Draft:
+    budget: int
+    admissions: list[Admission] = field(default_factory=list)
+    page_grants: list[PageGrant] = field(default_factory=list)
+    work: list[tuple[Chunk, Sequence]] = field(default_factory=list)
+
+
+class Scheduler:
+    """Continuous batching: running sequences first, oldest first, then new ones as room allows."""
+
+    def __init__(
+        self,
+        limits: SchedulerLimits,
+        pool: PagePool,
+        prefixes: PrefixCache,
+        adapters: AdapterManager,
+        counters: EngineCounters,
+    ) -> None:
+        self._limits = limits
+        self._pool = pool
+        self._prefixes = prefixes
+        self._adapters = adapters
+        self._counters = counters
+        self._free_seats = list(reversed(range(limits.num_seats)))
+        self._refused: list[tuple[Sequence, LoramuxError]] = []
+        self.waiting = WaitingQueue(window=2 * limits.num_seats)
+        self.running: dict[Sequence, None] = {}  # in order of admission
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.request.adapter:
+            sequence.adapter = self._adapters.acquire(sequence.request.adapter)
+        self.waiting.add(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """End a sequence, whatever its state. What steps in flight compute for it is ignored."""
+        sequence.finished = True
+        if sequence in self.running:
+            self._unseat(sequence)
+        else:
+            self.waiting.remove(sequence)
+        if sequence.adapter:
+            self._adapters.release(sequence.adapter)
+
+    def schedule(self) -> tuple[Step | None, list[Output]]:
+        """Plan the next step, if anything can run. Also returns the requests that never can."""
+        draft = _Draft(self._budget())
+        if self._continue_running(draft) and draft.budget and self._free_seats:
+            self._admit_waiting(draft)
+        refusals = [Output(sequence.request.id, error=error) for sequence, error in self._refused]
+        while self._refused:
+            self.finish(self._refused.pop()[0])
+        if not draft.work:
+            return None, refusals
+        draft.work.sort(key=lambda item: item[0].adapter_slot)
+        plan = StepPlan(draft.admissions, draft.page_grants, [chunk for chunk, _ in draft.work])
+        return Step(plan, [sequence for _, sequence in draft.work]), refusals
+
+    def commit(self, step: Step, result: StepResult) -> list[Output]:
+        """Apply a step's result, which is judged against its own plan, not the present state."""
+        outputs = []
+        token_ids = iter(result.token_ids)
+        for chunk, sequence in zip(step.plan.chunks, step.sequences, strict=True):
+            token_id = next(token_ids) if chunk.samples else None
+            if sequence.finished:
+                continue
+            if chunk.scores_prompt and sequence.prompt_logprobs is not None:
+                scores = result.prompt_logprobs.get(chunk.seat, [])
+                sequence.prompt_logprobs[chunk.first_position + 1 :] = scores
+            if token_id is not None:
+                output = sequence.accept(token_id, result.logprobs.get(chunk.seat))
+                outputs.append(output)
+                self._counters.generated_tokens += output.token_id is not None
+                if output.finish_reason or output.error:
+                    self.finish(sequence)
+        return outputs
+
+    def _budget(self) -> int:
+        """With many sequences decoding, prompts are spread over their steps.
+
+        A step of decodes alone wastes arithmetic, and a very large one stalls every stream. Whole
+        multiples of the balance point also suit cuBLAS, whose cost rises in stairs.
+        """
+        num_running, balance = len(self.running), self._limits.balanced_tokens
+        if 2 * num_running < balance:
+            return self._limits.max_batch_tokens
+        return min((-(-num_running // balance) + 1) * balance, self._limits.max_batch_tokens)
+
+    def _continue_running(self, draft: _Draft) -> bool:
+        """Give each running sequence its next chunk. Returns False if memory ran out."""
+        page_tokens, had_room = self._limits.page_tokens, True
+        rope_threshold = self._limits.long_rope_threshold or NEVER
+        for sequence in list(self.running):
+            if sequence.seat is None or not draft.budget:
+                continue
+            if sequence.num_tokens >= sequence.final_length and (
+                sequence.num_tokens > len(sequence.token_ids)
+            ):
+                continue  # its last token is in flight
+            if sequence.num_tokens > rope_threshold and not sequence.long_rope:
+                self._preempt(sequence)
+                continue
+            if sequence.num_tokens > len(sequence.pages) * page_tokens:
+                # The newest go first, and none of them has a chunk in this draft yet.
+                while not self._pool.num_available and sequence.seat is not None:
+                    self._preempt(next(reversed(self.running)))
+                    had_room = False
+                if sequence.seat is None:
+                    continue
+                self._grant(sequence, self._pool.allocate(1), draft)
+            self._add_chunk(sequence, draft)
+        return had_room
+
+    def _admit_waiting(self, draft: _Draft) -> None:
+        promised_pages = 0  # to candidates whose adapters are still on their way to the pool
+        for sequence in self.waiting.candidates(self._is_ready):
+            if not draft.budget or not self._free_seats:
+                return
+            adapter = sequence.adapter
+            if adapter is None or adapter.resident:
+                if self._admit(sequence, draft, promised_pages):
+                    continue
+            else:
+                assert adapter.info
+                promised_pages += self._pages_for(sequence)
+                # It may have been evicted earlier in this very loop, and have to be read again.
+                if adapter.uploading or not adapter.in_host or not self._adapters.can_upload():
+                    continue
+                if self._fits(promised_pages + adapter.info.num_pages):
+                    self._adapters.upload(adapter)
+                    continue
+            # Nobody passes a request that does not fit, or a large one could wait for ever.
+            if not self.running and not self._adapters.is_uploading:
+                self._refused.append((sequence, self._too_large(sequence)))
+            return
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        """Whether only room is missing. A sequence that turns out unable to run is refused."""
+        adapter, constraint = sequence.adapter, sequence.constraint
+        try:
+            if adapter and adapter.error:
+                raise adapter.error
+            if adapter and adapter.info and sequence.adapter_start is None:
+                sequence.meet_adapter(adapter.info)
+                if adapter.info.num_pages > self._limits.max_adapter_pages:
+                    raise self._too_large(sequence)
+            if constraint and not constraint.is_compiled():
+                return False
+        except LoramuxError as error:
+            self._refused.append((sequence, error))
+            return False
+        has_all_tokens = sequence.num_tokens == len(sequence.token_ids)
+        return has_all_tokens and (adapter is None or adapter.in_host or bool(adapter.pages))
+
+    def _admit(self, sequence: Sequence, draft: _Draft, promised_pages: int) -> bool:
+        """Seat a sequence, with pages for all the tokens that it has, if they can be found."""
+        if sequence.num_tokens > (self._limits.long_rope_threshold or NEVER):
+            sequence.use_long_rope()
+        cached = self._find_prefix(sequence)
+        needed = self._pages_for(sequence) - len(cached)
+        held = sum(self._pool.is_parked(page) for page in cached)
+        if sequence.adapter and self._pool.is_parked(sequence.adapter):
+            held += len(sequence.adapter.pages)
+        if not self._fits(promised_pages + needed + held):
+            return False
+
+        self._prefixes.hold(cached)
+        if sequence.adapter:
+            self._adapters.start_running(sequence.adapter)
+        self.waiting.remove(sequence)
+        self.running[sequence] = None
+        sequence.seat = seat = self._free_seats.pop()
+        self._grant(sequence, cached + self._pool.allocate(needed), draft)
+        sequence.num_offered_pages = len(cached)
+        sequence.num_computed_tokens = len(cached) * self._limits.page_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(
+                sequence.num_computed_tokens, sequence.num_prompt_tokens
+            )
+            self._counters.prompt_tokens += sequence.num_prompt_tokens
+            self._counters.cached_prompt_tokens += sequence.num_cached_tokens
+        request, token_ids = sequence.request, list(sequence.token_ids)
+        draft.admissions.append(
+            Admission(
+                seat,
+                token_ids,
+                sequence.num_prompt_tokens,
+                request.params,
+                request.prompt_embeddings,
+            )
+        )
+        self._add_chunk(sequence, draft)
+        return True
+
+    def _add_chunk(self, sequence: Sequence, draft: _Draft) -> None:
+        assert sequence.seat is not None and sequence.adapter_start is not None
+        start = sequence.num_computed_tokens
+        end = min(sequence.num_tokens, start + draft.budget)
+        slot = 0
+        if start < sequence.adapter_start:
+            end = min(end, sequence.adapter_start)  # a chunk has one adapter, or none
+        elif sequence.adapter:
+            slot = sequence.adapter.slot
+        samples = end == sequence.num_tokens
+        scores = sequence.prompt_logprobs is not None and start < sequence.num_prompt_tokens
+        chunk = Chunk(slot, sequence.seat, start, end - start, samples, scores, sequence.long_rope)
+        draft.work.append((chunk, sequence))
+        draft.budget -= end - start
+        sequence.num_computed_tokens = end
+        sequence.num_tokens += samples
+        if end >= (sequence.num_offered_pages + 1) * self._limits.page_tokens:
+            self._offer_pages(sequence)
+
+    def _offer_pages(self, sequence: Sequence) -> None:
+        """Cache full pages once they are planned: a step writes all KV before it reads any."""
+        if not self._shares_prefixes(sequence):
+            return
+        page_tokens = self._limits.page_tokens
+        num_full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // page_tokens
+        for index in range(sequence.num_offered_pages, num_full):
+            key = sequence.page_key(index, page_tokens)
+            self._prefixes.offer(
+                key, sequence.pages[index], sequence.page_version(index, page_tokens)
+            )
+        sequence.num_offered_pages = num_full
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        if not self._shares_prefixes(sequence) or sequence.prompt_logprobs is not None:
+            return []
+        page_tokens = self._limits.page_tokens
+        usable = (sequence.num_tokens - 1) // page_tokens  # the last token must run, for its logits
+        return self._prefixes.find(sequence.page_key(page, page_tokens) for page in range(usable))
+
+    def _shares_prefixes(self, sequence: Sequence) -> bool:
+        return self._limits.caches_prefixes and sequence.request.prompt_embeddings is None
+
+    def _grant(self, sequence: Sequence, pages: list[int], draft: _Draft) -> None:
+        assert sequence.seat is not None
+        for page in pages:
+            draft.page_grants.append(PageGrant(sequence.seat, len(sequence.pages), page))
+            sequence.pages.append(page)
+
+    def _pages_for(self, sequence: Sequence) -> int:
+        return -(-sequence.num_tokens // self._limits.page_tokens)
+
+    def _fits(self, num_pages: int) -> bool:
+        """A page is left for each running sequence to grow into, so that preemption stays rare."""
+        return num_pages + len(self.running) <= self._pool.num_available
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Take back a sequence's seat and pages. It keeps its tokens, and recomputes their KV."""
+        self._unseat(sequence)
+        self.waiting.add(sequence)
+        self._counters.preemptions += 1
+
+    def _unseat(self, sequence: Sequence) -> None:
+        assert sequence.seat is not None
+        self._offer_pages(sequence)
+        self._prefixes.release(sequence.pages)
+        if sequence.adapter:
+            self._adapters.stop_running(sequence.adapter)
+        del self.running[sequence]
+        self._free_seats.append(sequence.seat)
+        sequence.seat, sequence.pages = None, []
+
+    def _too_large(self, sequence: Sequence) -> RequestError:
+        info = sequence.adapter.info if sequence.adapter else None
+        return RequestError(
+            f"The request does not fit in the pool: it needs {self._pages_for(sequence)} pages for "
+            f"its tokens and {info.num_pages if info else 0} for its adapter. The pool has "
+            f"{self._pool.num_pages}, less those of pinned adapters, and an adapter may take "
+            f"{self._limits.max_adapter_pages}. Raise pool_bytes"
+        )

@@ -1,0 +1,172 @@
+"""From a plan's chunks to the `Batch` that the model reads, in one copy to the device."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from loramux.engine.scheduling.plan import Chunk
+from loramux.engine.worker.adapter_pages import AdapterPages
+from loramux.engine.worker.copies import staged
+from loramux.models.batch import AdapterBatch, Batch
+from loramux.models.layout import ShardLayout
+from loramux_kernels import tiles
+from loramux_kernels.interface import AttentionTiles, Kernels, TokenPlaces
+from loramux_kernels.paging import PagedKV
+from loramux_kernels.tiles import TILE_COLUMNS, Ints, LoraTiles, Tiles
+
+_LISTS = ("decode", "prefill", "expand", "shrink")
+_ROW_FIELDS = ("seats", "positions", "rope_rows", "slots")
+_ALIGNMENT = 4  # in int32s; Triton compiles a kernel again for a pointer off a 16-byte boundary
+# A graph's grids are fixed, and a lane with no tile ends at once. On an H100, 48 to 128 lanes made
+# little difference to rank-16 adapters.
+_MOST_LANES = 96
+_SPARE_SHRINK_LANES = 15  # for the blocks of a large rank in a small batch
+
+
+class BatchShape(NamedTuple):
+    """All that decides which kernels a step launches, and with which grids."""
+
+    num_rows: int
+    has_prefill: bool
+    max_lora_rank: int
+    """0 when no row has an adapter."""
+    has_vectors: bool
+
+
+class Chunks:
+    """A plan's chunks as columns."""
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        flat = np.fromiter(chain.from_iterable(chunks), np.int32)
+        table = flat.reshape(-1, len(Chunk._fields)).T
+        self.slots, self.seats, self.first_positions, self.lengths = table[:4]
+        self.samples, self.scores_prompt, self.long_rope = table[4:].astype(bool)
+        self.end_rows = np.cumsum(self.lengths, dtype=np.int32)
+        self.first_rows = self.end_rows - self.lengths
+        self.num_rows = int(self.lengths.sum())
+
+    def per_row(self, column: Ints | NDArray[np.bool_]) -> Ints:
+        return np.repeat(column.astype(np.int32), self.lengths)
+
+
+class BatchBuffer:
+    """One int32 array at a fixed address: the work lists' lengths, the rows' fields, the lists."""
+
+    def __init__(
+        self,
+        layout: ShardLayout,
+        kernels: Kernels,
+        kv: Sequence[PagedKV],
+        adapters: AdapterPages,
+        max_rows: int,
+        num_positions: int,
+        side_stream: torch.cuda.Stream | None,
+    ) -> None:
+        self._side_stream = side_stream
+        self._kernels = kernels
+        self._kv = kv
+        self._adapters = adapters
+        self._long_rope_offset = num_positions
+        self._num_seats = len(kv[0].page_tables)
+        self._num_kv_heads = layout.num_kv_heads
+        self._prefill_rows = kernels.prefill_tile_rows(layout.num_heads // layout.num_kv_heads)
+        self._extra_decodes = tiles.max_extra_decode_tiles(layout.num_kv_heads)
+
+        lora_capacity = self._num_seats + max_rows // kernels.lora_tile_rows(1)
+        sizes = {f"{name}_count": 1 for name in _LISTS} | dict.fromkeys(_ROW_FIELDS, max_rows)
+        sizes["decode"] = (self._num_seats + self._extra_decodes) * TILE_COLUMNS
+        sizes["prefill"] = (self._num_seats + max_rows // self._prefill_rows) * TILE_COLUMNS
+        sizes["expand"] = lora_capacity * tiles.EXPAND_LINES * TILE_COLUMNS
+        # Last, since it is far larger than usual need and only its used part is copied.
+        sizes["shrink"] = lora_capacity * adapters.max_rank_blocks * TILE_COLUMNS
+        self._regions, end = {}, 0
+        for name, size in sizes.items():
+            self._regions[name] = slice(end, end + size)
+            end += -(-size // _ALIGNMENT) * _ALIGNMENT
+
+        device = kv[0].pages.device
+        self._host = np.zeros(end, np.int32)
+        self._device = torch.zeros(end, dtype=torch.int32, device=device)
+        self.field("seats", max_rows).fill_(-1)  # an empty batch, which is safe to warm up on
+        self._arrivals = self._device.new_zeros(
+            sizes["decode"] // TILE_COLUMNS, layout.num_kv_heads
+        )
+
+    def measure(self, chunks: Chunks) -> BatchShape:
+        """The smallest shape that holds these chunks."""
+        return BatchShape(
+            chunks.num_rows,
+            has_prefill=chunks.num_rows > len(chunks.lengths),
+            max_lora_rank=self._adapters.max_lora_rank(chunks.slots),
+            has_vectors=self._adapters.any_has_vectors(chunks.slots),
+        )
+
+    def fill(self, chunks: Chunks, shape: BatchShape) -> None:
+        """Describe `chunks` on the device, padded to `shape`."""
+        positions = np.arange(chunks.num_rows, dtype=np.int32)
+        positions += chunks.per_row(chunks.first_positions - chunks.first_rows)
+        rope_rows = positions + chunks.per_row(chunks.long_rope) * self._long_rope_offset
+        slots = chunks.per_row(chunks.slots)
+        fields = (chunks.per_row(chunks.seats), positions, rope_rows, slots)
+        for name, values in zip(_ROW_FIELDS, fields, strict=True):
+            region = self._host[self._regions[name]]
+            region[: len(values)] = values
+            region[len(values) : shape.num_rows] = -1 if name == "seats" else 0
+
+        single = chunks.lengths == 1
+        columns = (chunks.first_rows, chunks.lengths, chunks.seats, chunks.first_positions)
+        rows, _, seats, first_positions = (column[single] for column in columns)
+        lists = {"decode": tiles.decode_tiles(rows, seats, first_positions, self._num_kv_heads)}
+        if shape.has_prefill:
+            rows, lengths, seats, first_positions = (column[~single] for column in columns)
+            lists["prefill"] = tiles.prefill_tiles(
+                rows, lengths, seats, first_positions, self._prefill_rows
+            )
+        if shape.max_lora_rank:
+            height = self._kernels.lora_tile_rows(shape.num_rows)
+            shrink, expand = tiles.lora_tiles(slots, self._adapters.lora_ranks, height)
+            lists |= {"expand": expand, "shrink": shrink}
+
+        end = 0
+        for name, table in lists.items():
+            self._host[self._regions[f"{name}_count"]] = len(table)
+            self._host[self._regions[name]][: table.size] = table.ravel()
+            end = self._regions[name].start + table.size
+        self._device[:end].copy_(staged(self._host[:end], self._device.device), non_blocking=True)
+
+    def field(self, name: str, num_rows: int) -> Tensor:
+        """One of the rows' fields, on the device."""
+        return self._device[self._regions[name]][:num_rows]
+
+    def view(self, shape: BatchShape) -> Batch:
+        """Views of the buffer: a graph that records them sees whatever `fill` wrote last."""
+        seats, positions, rope_rows, slots = (self.field(f, shape.num_rows) for f in _ROW_FIELDS)
+        max_decodes = min(shape.num_rows, self._num_seats) + self._extra_decodes
+        prefill_lanes = shape.num_rows // self._prefill_rows + 2
+        attention = AttentionTiles(
+            self._list("decode", 1, max_decodes),
+            self._list("prefill", self._prefill_rows, prefill_lanes) if shape.has_prefill else None,
+            self._arrivals,
+            self._side_stream,
+        )
+        adapters = None
+        if shape.max_lora_rank:
+            height = self._kernels.lora_tile_rows(shape.num_rows)
+            work = LoraTiles(
+                self._list(
+                    "shrink", height, min(shape.num_rows + _SPARE_SHRINK_LANES, _MOST_LANES)
+                ),
+                self._list("expand", height, min(shape.num_rows, _MOST_LANES)),
+                shape.max_lora_rank,
+            )
+            adapters = AdapterBatch(self._adapters.paged, slots, work, shape.has_vectors)
+        return Batch(TokenPlaces(seats, positions, rope_rows), attention, self._kv, adapters)
+
+    def _list(self, name: str, max_rows: int, num_lanes: int) -> Tiles:
+        table = self._device[self._regions[name]].view(-1, TILE_COLUMNS)
+        return Tiles(table, self._device[self._regions[f"{name}_count"]], max_rows, num_lanes)

@@ -1,0 +1,153 @@
+"""From logits to tokens: bias, penalties, masks and top-k here, and the draw in one kernel."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from loramux.engine.scheduling.plan import Admission
+from loramux.engine.worker.copies import to_device
+from loramux.engine.worker.seats import Seats
+from loramux_kernels.interface import Kernels
+from loramux_kernels.tiles import Ints
+
+_LEAST_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and the draw is greedy anyway
+_MOST_TEMPERATURE = 1e30
+
+
+def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
+    """Return [rows, 2]: output number `position` of a SplitMix64 generator for each seed.
+
+    Noise that depends on nothing else survives any batching, preemption or failover.
+    """
+
+    def mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return bits ^ (bits >> np.uint64(31))
+
+    states = mix(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return mix(states).view(np.int32).reshape(-1, 2)
+
+
+class Sampler:
+    """Every shard samples the same tokens from the same logits, so none has to be sent any."""
+
+    def __init__(self, kernels: Kernels, seats: Seats) -> None:
+        num_seats = len(seats.token_ids)
+        self._kernels = kernels
+        self._seats = seats
+        self._device = seats.token_ids.device
+        self._options = np.zeros((num_seats, 4), np.float32)  # as `Kernels.sample` takes them
+        self._seeds = np.zeros(num_seats, np.uint64)
+        self._top_k = np.zeros(num_seats, np.int64)
+        self._first_free_position = np.zeros(num_seats, np.int64)  # where stop tokens are allowed
+        self._penalties = np.zeros((num_seats, 5), np.float32)
+        self._is_penalised = np.zeros(num_seats, bool)
+        self._is_biased = np.zeros(num_seats, bool)
+
+    def admit(self, admission: Admission) -> None:
+        seat, params, prompt_end = admission.seat, admission.params, admission.num_prompt_tokens
+        temperature = min(params.temperature or 0.0, _MOST_TEMPERATURE)
+        is_greedy = temperature < _LEAST_TEMPERATURE
+        self._options[seat] = 0 if is_greedy else temperature, -np.inf, params.min_p, params.top_p
+        self._seeds[seat] = (params.seed or 0) % 2**64
+        self._top_k[seat] = 0 if is_greedy else min(max(params.top_k or 0, 0), 2**31)
+        self._first_free_position[seat] = prompt_end + min(params.min_tokens, 2**31)
+        strengths = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        first_token = 0 if admission.prompt_embeddings is None else prompt_end
+        self._penalties[seat] = (*strengths, first_token, prompt_end)
+        self._is_penalised[seat] = strengths != (1, 0, 0)
+        self._is_biased[seat] = bool(params.logit_bias)
+
+    def __call__(
+        self, logits: Tensor, seats: Ints, positions: Ints, masks: Mapping[int, Ints]
+    ) -> Tensor:
+        """Choose the token at `positions` for each of `seats`, and add it to the seat's tokens.
+
+        `masks` are grammars', by seat.
+        """
+        is_held = positions < self._first_free_position[seats]
+        is_biased, is_penalised = self._is_biased[seats], self._is_penalised[seats]
+        if masks or (is_held | is_biased | is_penalised).any():
+            logits = logits.to(torch.float32, copy=True)
+            self._add_biases(logits, seats, is_biased, is_held)
+            self._penalise(logits, seats, positions, np.flatnonzero(is_penalised))
+            self._apply_masks(logits, seats, masks)
+        options, keys, places = self._upload(seats, positions)
+        self._set_top_k_floors(options, logits, self._top_k[seats])
+        token_ids = self._kernels.sample(logits, options, keys)
+        # A failed row runs once more before the scheduler learns of it, and needs a real token.
+        self._seats.token_ids.view(-1).index_copy_(0, places, token_ids.clamp(min=0))
+        return token_ids
+
+    def _upload(self, seats: Ints, positions: Ints) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's options, noise keys and place among the seats' tokens, in one copy."""
+        places = seats.astype(np.int64) * self._seats.token_ids.shape[1] + positions
+        arrays = (self._options[seats], noise_keys(self._seeds[seats], positions), places)
+        words = [array.view(np.int32).ravel() for array in arrays]
+        uploaded = to_device(np.concatenate(words), self._device)
+        options, keys, flat_places = uploaded.split([len(part) for part in words])
+        return (
+            options.view(torch.float32).view(-1, 4),
+            keys.view(-1, 2),
+            flat_places.view(torch.int64),
+        )
+
+    def _add_biases(
+        self, logits: Tensor, seats: Ints, is_biased: NDArray[np.bool_], is_held: NDArray[np.bool_]
+    ) -> None:
+        """`min_tokens` is one more bias: minus infinity on the stop tokens."""
+        places, values = [], []
+        for row in np.flatnonzero(is_biased | is_held).tolist():
+            params = self._seats.occupants[int(seats[row])].params
+            held = dict.fromkeys(params.stop_token_ids if is_held[row] else (), -np.inf)
+            for token_id, bias in (params.logit_bias | held).items():
+                places.append(row * logits.shape[1] + token_id)
+                values.append(bias)
+        if places:
+            biases = to_device(np.array(values, np.float32), self._device)
+            logits.view(-1).index_add_(0, to_device(np.array(places), self._device), biases)
+
+    def _penalise(
+        self, logits: Tensor, seats: Ints, positions: Ints, rows: NDArray[np.intp]
+    ) -> None:
+        if not len(rows):
+            return
+        length = int(positions[rows].max())
+        indices = to_device(np.stack([rows, seats[rows], positions[rows]]), self._device)
+        penalties = to_device(self._penalties[seats[rows]], self._device)
+        repetition, presence, frequency, first_token, prompt_end = penalties.split(1, dim=1)
+        places = torch.arange(length, device=self._device)
+        exists = (places >= first_token) & (places < indices[2, :, None])
+        token_ids = self._seats.token_ids[indices[1], :length].long().masked_fill_(~exists, 0)
+
+        chosen = logits[indices[0]]
+        in_text = torch.zeros_like(chosen).scatter_add_(1, token_ids, exists.float())
+        is_output = exists & (places >= prompt_end)
+        in_output = torch.zeros_like(chosen).scatter_add_(1, token_ids, is_output.float())
+        discouraged = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
+        chosen = torch.where(in_text > 0, discouraged, chosen)
+        logits[indices[0]] = chosen - frequency * in_output - presence * (in_output > 0)
+
+    def _apply_masks(self, logits: Tensor, seats: Ints, masks: Mapping[int, Ints]) -> None:
+        if not masks:
+            return
+        rows = np.flatnonzero(np.isin(seats, list(masks)))
+        words = np.zeros((len(rows), -(-logits.shape[1] // 32)), np.int32)
+        for mask_row, seat in zip(words, seats[rows].tolist(), strict=True):
+            mask_row[: len(masks[seat])] = masks[seat][: len(mask_row)]
+        shifts = torch.arange(32, dtype=torch.int32, device=self._device)
+        bits = (to_device(words, self._device)[..., None] >> shifts) & 1
+        is_banned = bits.flatten(1)[:, : logits.shape[1]] == 0
+        device_rows = to_device(rows, self._device)
+        logits[device_rows] = logits[device_rows].masked_fill_(is_banned, -torch.inf)
+
+    def _set_top_k_floors(self, options: Tensor, logits: Tensor, top_k: NDArray[np.int64]) -> None:
+        rows = np.flatnonzero((top_k > 0) & (top_k < logits.shape[1]))
+        if len(rows):
+            device_rows, last = to_device(np.stack([rows, top_k[rows] - 1]), self._device)
+            likeliest = logits[device_rows].topk(int(top_k[rows].max())).values
+            options[device_rows, 1] = likeliest.gather(1, last[:, None])[:, 0].float()

@@ -1,0 +1,163 @@
+"""One device's share of an engine: its weights, its pool, and what runs on them."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loramux.adapters.packing import PackedAdapter, pack_adapter
+from loramux.concurrency.fork_server import ForkServer
+from loramux.config import EngineSettings
+from loramux.engine.messages import EngineLimits
+from loramux.engine.worker import sizing
+from loramux.engine.worker.adapter_loader import AdapterLoader
+from loramux.engine.worker.adapter_pages import AdapterPages, count_slots
+from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape
+from loramux.engine.worker.graphs import StepGraphs, plan_shapes
+from loramux.engine.worker.runner import Runner
+from loramux.engine.worker.sampler import Sampler
+from loramux.engine.worker.seats import Seats
+from loramux.errors import SettingsError
+from loramux.models.batch import TableBatch
+from loramux.models.checkpoint import open_checkpoint
+from loramux.models.decoder import Decoder
+from loramux.models.description import ModelDescription
+from loramux.models.layers import Parts
+from loramux.models.layout import PAGE_TOKENS, ShardLayout
+from loramux.models.parallel import TensorParallel
+from loramux_kernels import select_kernels
+from loramux_kernels.paging import PagedKV
+
+logger = logging.getLogger(__name__)
+
+
+class Shard:
+    """Building one loads, sizes and compiles everything. All shards build theirs together."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        description: ModelDescription,
+        device: torch.device,
+        parallel: TensorParallel,
+        least: Callable[[int], int],
+    ) -> None:
+        """`least` returns the least of the numbers that the shards call it with."""
+        started_s, spec = time.monotonic(), description.spec
+        self.device = device
+        parts = Parts(
+            checkpoint=open_checkpoint(description, settings.random_weights, device),
+            layout=ShardLayout(spec, parallel, settings.lora_sharding == "full"),
+            kernels=select_kernels(device),
+            device=device,
+            dtype=sizing.choose_dtype(settings.dtype, spec, device),
+            side_stream=torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None,
+        )
+        # Started now, so that it is ready when the model is.
+        self.fork_server = ForkServer() if device.type == "cuda" else None
+        num_positions = sizing.choose_model_len(settings, spec)
+        model = Decoder(parts, num_positions)
+        logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
+
+        num_pages = least(sizing.count_pages(settings, parts.layout, device, parts.dtype))
+        self.pool = _allocate_pool(num_pages, parts)
+        self.limits = EngineLimits(
+            max_model_len=sizing.fit_model_len(settings, spec, len(self.pool)),
+            num_pages=len(self.pool),
+            page_bytes=self.pool[0].nbytes,
+            device=str(device),
+            dtype=str(parts.dtype).removeprefix("torch."),
+        )
+        num_seats = sizing.count_seats(settings)
+        seats = Seats(num_seats, self.limits.max_model_len, PAGE_TOKENS, device)
+        layers = self.pool.view(-1, *parts.layout.page_shape()).unbind(1)
+        kv = [PagedKV(pages, seats.page_tables) for pages in layers]
+        adapters = AdapterPages(self.pool, parts.layout, parts.kernels, count_slots(num_seats))
+        buffer = BatchBuffer(
+            parts.layout,
+            parts.kernels,
+            kv,
+            adapters,
+            settings.max_batch_tokens,
+            num_positions,
+            parts.side_stream,
+        )
+        graphs = None
+        if parts.kernels.CAPTURABLE and device.type == "cuda":
+            _compile_outside_graphs(parts, model, adapters)
+            if settings.cuda_graphs and parallel.capturable:
+                graphs = _capture(settings, parts, model, buffer)
+        self.runner = Runner(model, seats, adapters, buffer, Sampler(parts.kernels, seats), graphs)
+        pack = _choose_packer(settings, description, parts, self.fork_server)
+        self.loader = AdapterLoader(pack, self.pool, adapters)
+        logger.info(
+            "Ready in %.1f s on %s in %s, with a pool of %s MiB and sequences of up to %s tokens",
+            time.monotonic() - started_s,
+            device,
+            self.limits.dtype,
+            f"{self.pool.nbytes / 2**20:,.0f}",
+            f"{self.limits.max_model_len:,}",
+        )
+
+    def close(self) -> None:
+        self.loader.close()
+        if self.fork_server:
+            self.fork_server.close()
+
+
+def _choose_packer(
+    settings: EngineSettings, description: ModelDescription, parts: Parts, forks: ForkServer | None
+) -> Callable[[str], PackedAdapter]:
+    if forks is None:
+        return partial(pack_adapter, base=parts.checkpoint, layout=parts.layout, dtype=parts.dtype)
+    # Neither a process group nor a GPU can be handed to another process.
+    place = dataclasses.replace(parts.layout.parallel, group=None)
+    layout = ShardLayout(description.spec, place, parts.layout.shards_lora)
+    base = open_checkpoint(description, settings.random_weights)
+    return partial(forks.call, partial(pack_adapter, base=base, layout=layout, dtype=parts.dtype))
+
+
+def _allocate_pool(num_pages: int, parts: Parts) -> Tensor:
+    """[pages, elements of a page]"""
+    layout, device = parts.layout, parts.device
+    try:
+        return torch.empty(
+            num_pages, math.prod(layout.page_shape()), dtype=parts.dtype, device=device
+        )
+    except RuntimeError as error:
+        message = f"A pool of {num_pages} pages does not fit on {device}; lower pool_bytes. {error}"
+        raise SettingsError(message, "pool_bytes") from None
+
+
+def _capture(
+    settings: EngineSettings, parts: Parts, model: Decoder, buffer: BatchBuffer
+) -> StepGraphs:
+    num_seats, layout = sizing.count_seats(settings), parts.layout
+    shapes = list(plan_shapes(num_seats, settings.max_batch_tokens, layout.shards_lora))
+    max_rows = max(shape.num_rows for shape in shapes)
+    hidden = model.embedding.weight.new_zeros(max_rows, layout.spec.hidden_size)
+
+    def run(embeddings: Tensor, shape: BatchShape) -> Tensor:
+        return model(embeddings, buffer.view(shape))
+
+    graphs = StepGraphs(run, hidden, shapes)
+    torch.cuda.empty_cache()
+    return graphs
+
+
+def _compile_outside_graphs(parts: Parts, model: Decoder, adapters: AdapterPages) -> None:
+    """Run each form of the embedding, the head and the draw once, so that none compiles later."""
+    tables = TableBatch(adapters.adapter_batch(np.zeros(1, np.int32)), edits=[])
+    token_ids = torch.zeros(1, dtype=torch.int32, device=parts.device)
+    model.head(model.embedding(token_ids, tables), tables)
+    options = torch.zeros(1, 4, device=parts.device)
+    for dtype in (parts.dtype, torch.float32):
+        for vocab_size in (16, 17):  # Triton treats multiples of 16 apart
+            logits = options.new_zeros(1, vocab_size, dtype=dtype)
+            parts.kernels.sample(logits, options, token_ids.repeat(1, 2))

@@ -1,0 +1,124 @@
+"""What the settings left open: the device, the dtype, and how much memory to take."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from loramux.adapters.weights import MAX_LORA_RANK
+from loramux.config import EngineSettings
+from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_slots
+from loramux.errors import SettingsError
+from loramux.models.layout import PAGE_TOKENS, ShardLayout
+from loramux.models.spec import ModelSpec
+
+GIB = 2**30
+_CPU_POOL_BYTES = GIB
+_MOST_DEFAULT_PAGES = 2**17  # two million tokens; only a tiny model's pages would be more
+_GPU_HEADROOM = 0.05  # of the card: for the graphs themselves, cuBLAS, NCCL and fragmentation
+_CONTAINER_LIMITS = (  # under cgroups 2 and 1
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+
+
+def choose_device(name: str, tp_rank: int = 0) -> torch.device:
+    """`auto` and `cuda` give shard i the GPU i. A device with an index is taken as it is."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise SettingsError(f"device {name!r} is not a torch device: {error}", "device") from None
+    if device.type != "cuda":
+        return device
+    index = tp_rank if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        found = f"torch sees {torch.cuda.device_count()} GPUs"
+        raise SettingsError(f"Shard {tp_rank} needs cuda:{index}, but {found}", "device")
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if name == "auto" and device.type == "cpu":
+        name = "float32"
+    elif name == "auto":
+        name = "float16" if spec.checkpoint_dtype == "float16" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def choose_model_len(settings: EngineSettings, spec: ModelSpec) -> int:
+    if (settings.max_model_len or 0) > spec.max_positions:
+        message = f"max_model_len={settings.max_model_len} exceeds the model's {spec.max_positions}"
+        raise SettingsError(message, "max_model_len")
+    return settings.max_model_len or spec.max_positions
+
+
+def count_seats(settings: EngineSettings) -> int:
+    """Every running sequence must be able to have a token in every step."""
+    return min(settings.max_sequences, settings.max_batch_tokens)
+
+
+def count_balanced_tokens(spec: ModelSpec) -> int:
+    """An H100 does about 256 operations for each byte that it reads. An expert sees few tokens."""
+    return 256 * (spec.num_experts // spec.experts_per_token if spec.num_experts else 1)
+
+
+def count_pages(
+    settings: EngineSettings, layout: ShardLayout, device: torch.device, dtype: torch.dtype
+) -> int:
+    """How many pages this shard could hold. Call it once the weights are in place."""
+    page_bytes = math.prod(layout.page_shape()) * dtype.itemsize
+    if settings.pool_bytes:
+        return settings.pool_bytes // page_bytes
+    pool_bytes = _CPU_POOL_BYTES
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+        pool_bytes = free_bytes - int(_GPU_HEADROOM * total_bytes)
+        pool_bytes -= _working_bytes(settings, layout, dtype)
+    return min(max(pool_bytes, 0) // page_bytes, _MOST_DEFAULT_PAGES)
+
+
+def fit_model_len(settings: EngineSettings, spec: ModelSpec, num_pages: int) -> int:
+    """The longest sequence to accept: the model's, unless the pool is too small for it."""
+    wanted, room = choose_model_len(settings, spec), num_pages * PAGE_TOKENS
+    if room < (settings.max_model_len or PAGE_TOKENS):
+        raise SettingsError(
+            f"The pool holds {room} tokens, too few for a sequence of {wanted}. Raise pool_bytes, "
+            "lower max_model_len, or free some of the device's memory",
+            "pool_bytes",
+        )
+    return min(wanted, room)
+
+
+def choose_host_cache_bytes(settings: EngineSettings, device: torch.device) -> int:
+    if settings.host_cache_bytes:
+        return settings.host_cache_bytes
+    if device.type == "cpu":
+        return _CPU_POOL_BYTES
+    return min(_host_memory_bytes() // 4 // settings.tensor_parallel, 32 * GIB)
+
+
+def _host_memory_bytes() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    bounds = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # it holds "max" where there is no limit
+            bounds.append(int(file.read_text()))
+    return min(bounds)
+
+
+def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.dtype) -> int:
+    """A generous bound on what steps and tables take besides the weights and the pool."""
+    spec, num_seats = layout.spec, count_seats(settings)
+    widths = 8 * spec.hidden_size + 8 * spec.intermediate_size // layout.parallel.size
+    row_bytes = widths * dtype.itemsize + 12 * MAX_LORA_RANK * 4
+    activations = settings.max_batch_tokens * max(spec.experts_per_token, 1) * row_bytes
+    logits = 8 * max(num_seats, 256) * spec.vocab_size * 4
+    tables = 4 * count_slots(num_seats) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
+    tokens = 5 * num_seats * choose_model_len(settings, spec)
+    return 2 * activations + logits + tables + tokens  # twice: inside the graphs, and outside

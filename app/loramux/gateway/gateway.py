@@ -1,0 +1,159 @@
+"""The one path that every request takes. HTTP routes and handle methods are thin fronts on it.
+
+async with gateway.open(tenant, "sql") as model:           # name -> version -> tokenizer
+    prompt = await gateway.encode(model, "Some text")
+    async with gateway.generate(model, Job(prompts=[prompt], params=params)) as generation:
+        results = await generation.results()               # or: async for ... in .chunks()
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import operator
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from loramux.adapters.store.store import AdapterStore
+from loramux.concurrency.tasks import Tasks
+from loramux.config import Settings
+from loramux.errors import DeadlineError, RequestError, TooLargeError
+from loramux.gateway import limits
+from loramux.gateway.admin import Admin
+from loramux.gateway.generation import Generation, Job, Model
+from loramux.gateway.tokenizer_cache import TokenizerCache
+from loramux.router.router import Router
+from loramux.text.tokenizer import Tokenizer
+from loramux.transport.engine_client import Connect, EngineClient
+from loramux.transport.router_client import RouterClient
+
+MAX_PARALLEL_RENDERS = 4
+"""Of adapters' own chat templates, each of which can hold a thread and a process for seconds."""
+
+
+class Gateway:
+    """Create it inside the event loop that it will run on."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        max_positions: int,
+        store: AdapterStore,
+        router: Router,
+        connect: Connect,
+    ) -> None:
+        self.settings = settings
+        self.router = router
+        self._tasks = Tasks()
+        self.admin = Admin(settings, store, router, self._tasks)
+        self._max_model_len = settings.max_model_len or max_positions
+        self._connect = connect
+        if tokenizer.vocabulary:
+            tokenizer.vocabulary.prepare_token_bytes()
+        self._tokenizers = TokenizerCache(tokenizer, self._tasks)
+        self._renderers = ThreadPoolExecutor(MAX_PARALLEL_RENDERS, "templates")
+        self._engines: dict[str, EngineClient] = {}
+        self._router_client = RouterClient(router)
+        self._tasks.spawn(self._router_client.run())
+
+    def close(self) -> None:
+        self._tasks.cancel()
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self,
+        tenant: str,
+        model: str | None,
+        request_id: str | None = None,
+        deadline_s: float | None = None,
+    ) -> AsyncIterator[Model]:
+        """Fix the version before any text is tokenised: an adapter may bring its own tokenizer."""
+        arrived_at = time.monotonic()
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                async with asyncio.timeout(deadline_s):
+                    lease = await held.enter_async_context(self._router_client.lease(tenant, model))
+                    tokenizer = await self._tokenizers.get(lease.adapter)
+            except TimeoutError:
+                message = f"The model was not ready within the deadline of {deadline_s} s"
+                raise DeadlineError(message, "deadline_s") from None
+            max_model_len = lease.max_model_len or self._max_model_len
+            yield Model(lease, tokenizer, max_model_len, request_id or uuid.uuid4().hex, arrived_at)
+
+    async def encode(
+        self, model: Model, prompt: str | Sequence[int], add_special_tokens: bool = True
+    ) -> list[int]:
+        if not isinstance(prompt, str):
+            try:
+                return list(map(operator.index, prompt))
+            except TypeError:
+                raise RequestError("A prompt is text or a list of token ids", "prompt") from None
+        if len(prompt) > model.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"A prompt of {len(prompt)} characters is too long for a context of "
+                f"{model.max_model_len} tokens",
+                "prompt",
+            )
+        return await asyncio.to_thread(model.tokenizer.encode, prompt, add_special_tokens)
+
+    async def encode_chat(
+        self,
+        model: Model,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        continue_final_message: bool = False,
+    ) -> list[int]:
+        if "messages" in variables or "self" in variables:
+            raise RequestError("That name is reserved in a chat template", "chat_template_kwargs")
+        tokenizer = model.tokenizer
+        render = tokenizer.render_open_chat if continue_final_message else tokenizer.render_chat
+        threads = None if tokenizer.trusted_templates else self._renderers
+        loop = asyncio.get_running_loop()
+        text = await loop.run_in_executor(threads, lambda: render(messages, **variables))
+        return await self.encode(model, text, add_special_tokens=False)
+
+    def generate(self, model: Model, job: Job) -> Generation:
+        if job.grammar and job.params.min_tokens:
+            raise RequestError(
+                "min_tokens cannot be honoured with response_format or a forced tool call, where "
+                "the grammar decides when the output ends",
+                "min_tokens",
+            )
+        for prompt in job.prompts:
+            model.check_fits(prompt)
+        return Generation(model, _within_limit(job, model), self._router_client, self._engine)
+
+    def _engine(self, replica: str) -> EngineClient:
+        if replica not in self._engines:
+            self._engines[replica] = EngineClient(replica, self._connect)
+            self._tasks.spawn(self._run_engine_client(replica))
+        return self._engines[replica]
+
+    async def _run_engine_client(self, replica: str) -> None:
+        try:
+            await self._engines[replica].run()
+        finally:
+            del self._engines[replica]
+        await self.router.suspend(replica)  # even if no request was on it, /health must know
+
+
+def _within_limit(job: Job, model: Model) -> Job:
+    """Refuse a job that could pass `MAX_TOKENS`. One without `max_tokens` ends there instead."""
+    params = job.params
+    prompt_cost = job.n * sum(map(len, job.prompts)) * (1 + (params.prompt_logprobs or 0))
+    step_cost = job.n * len(job.prompts) * (1 + (params.logprobs or 0))
+    allowed = (limits.MAX_TOKENS - prompt_cost) // step_cost
+    room = model.max_model_len - min(map(len, job.prompts))
+    wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
+    if min(wanted, room) > allowed:  # past the room, the engine has the better message
+        raise TooLargeError(
+            f"The request could take {prompt_cost + step_cost * min(wanted, room)} tokens, "
+            f"counting every sequence and each alternative in logprobs, and the limit is "
+            f"{limits.MAX_TOKENS}. Split it, or lower n, max_tokens or the logprobs"
+        )
+    if params.max_tokens is None and allowed < room:
+        return dataclasses.replace(job, params=params.model_copy(update={"max_tokens": allowed}))
+    return job

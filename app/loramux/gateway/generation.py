@@ -1,0 +1,233 @@
+"""The sequences of one request, from their tickets to their last tokens, across any failovers."""
+
+import asyncio
+import logging
+import secrets
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Self
+
+from loramux.engine.messages import Output, Request
+from loramux.errors import DeadlineError, RequestError, UnavailableError
+from loramux.results import Completion
+from loramux.sampling import SamplingParams
+from loramux.text.tokenizer import Tokenizer
+from loramux.text.transcript import Transcript
+from loramux.transport.engine_client import EngineClient, ReplicaLostError
+from loramux.transport.messages import Lease, Ticket, Usage
+from loramux.transport.router_client import RouterClient
+
+MAX_DEATHS = 3
+"""A sequence that was on this many replicas when they died may be what kills them."""
+MAX_ATTEMPTS = 20
+"""These also count replicas that proved dead before the sequence was sent to them."""
+EXPECTED_OUTPUT_TOKENS = 256
+SHORTEST_ROUTED_PREFIX = 256
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What one request asks for: `n` sequences for each prompt."""
+
+    prompts: list[list[int]]
+    params: SamplingParams
+    n: int = 1
+    grammar: str | None = None
+    cache_salt: str = ""
+    deadline_s: float | None = None
+    """Seconds from the request's arrival within which each first token must come."""
+    skip_special_tokens: bool = True
+    keep_stop_string: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    """The base or one adapter version, held for one request."""
+
+    lease: Lease
+    tokenizer: Tokenizer
+    max_model_len: int
+    request_id: str
+    arrived_at: float
+
+    @property
+    def version(self) -> str | None:
+        return self.lease.adapter.version if self.lease.adapter else None
+
+    def check_fits(self, prompt: list[int]) -> None:
+        """The engine would say so too, but only after the queue."""
+        if not prompt:
+            raise RequestError("The prompt is empty", "prompt")
+        if len(prompt) > self.max_model_len:
+            raise RequestError(
+                f"The prompt has {len(prompt)} tokens, and the context holds "
+                f"{self.max_model_len} (max_model_len)",
+                "prompt",
+            )
+
+
+class Generation:
+    """An async context manager: leaving it aborts whatever still runs."""
+
+    def __init__(
+        self, model: Model, job: Job, router: RouterClient, engine: Callable[[str], EngineClient]
+    ) -> None:
+        self._model, self._job, self._router, self._engine = model, job, router, engine
+        self._params = model.tokenizer.add_stop_tokens(job.params)
+        self._prompts = [prompt for prompt in job.prompts for _ in range(job.n)]
+        # Drawn here, not in the engine, so that another replica continues with the same noise.
+        self.seeds = [
+            secrets.randbits(63) if job.params.seed is None else (job.params.seed + sample) % 2**64
+            for _ in job.prompts
+            for sample in range(job.n)
+        ]
+        self.transcripts = [
+            Transcript(
+                model.tokenizer,
+                job.params,
+                len(prompt),
+                model.version,
+                job.skip_special_tokens,
+                job.keep_stop_string,
+            )
+            for prompt in self._prompts
+        ]
+        self._changed: dict[int, None] = {}
+        self._wake = asyncio.Event()
+        self._error: Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [asyncio.create_task(self._run(i)) for i in range(len(self._prompts))]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def results(self) -> list[Completion]:
+        await asyncio.wait(self._tasks)
+        if self._error:
+            raise self._error
+        return [transcript.result() for transcript in self.transcripts]
+
+    async def chunks(self) -> AsyncIterator[list[tuple[int, Completion]]]:
+        """Yield what is new in each sequence. A slower reader gets fewer, longer chunks."""
+        num_unfinished = len(self.transcripts)
+        while num_unfinished:
+            await self._wake.wait()
+            self._wake.clear()
+            if self._changed:
+                news = [(index, self.transcripts[index].take()) for index in self._changed]
+                self._changed.clear()
+                num_unfinished -= sum(chunk.finish_reason is not None for _, chunk in news)
+                yield news
+            if self._error:
+                raise self._error
+
+    async def _run(self, index: int) -> None:
+        try:
+            await self._generate(index)
+        except Exception as error:
+            self._error = self._error or error
+            self._wake.set()
+            for task in self._tasks:
+                task.cancel()
+
+    async def _generate(self, index: int) -> None:
+        deadline_s = self._job.deadline_s
+        left_s = deadline_s and deadline_s - (time.monotonic() - self._model.arrived_at)
+        num_deaths = 0
+        try:
+            async with asyncio.timeout(left_s) as deadline:
+                for attempt in range(MAX_ATTEMPTS):
+                    try:
+                        return await self._attempt(index, attempt, left_s, deadline)
+                    except ReplicaLostError as lost:
+                        _log.warning("Request %s lost replica %s", self._model.request_id, lost)
+                        num_deaths += lost.had_request
+                    if num_deaths == MAX_DEATHS:
+                        raise UnavailableError(f"{num_deaths} replicas died under this request")
+        except TimeoutError:
+            message = f"No token came within the deadline of {deadline_s:g} s"
+            raise DeadlineError(message, "deadline_s") from None
+        raise UnavailableError("No replica can be reached")
+
+    async def _attempt(
+        self, index: int, attempt: int, left_s: float | None, deadline: asyncio.Timeout
+    ) -> None:
+        transcript, lease = self.transcripts[index], self._model.lease
+        request = Request(
+            id=self._router.new_id(),
+            prompt_token_ids=self._prompts[index],
+            params=self._params.model_copy(update={"seed": self.seeds[index]}),
+            adapter=lease.adapter,
+            generated_token_ids=tuple(transcript.token_ids),
+            tenant=lease.tenant,
+            cache_salt=self._job.cache_salt,
+            grammar=self._job.grammar,
+        )
+        first_output_at: float | None = None
+
+        def receive(output: Output) -> bool:
+            nonlocal first_output_at
+            transcript.add(output)
+            if first_output_at is None:
+                first_output_at = time.monotonic()
+                if not deadline.expired():
+                    deadline.reschedule(None)
+            self._changed[index] = None
+            self._wake.set()
+            return transcript.finish_reason is not None
+
+        # Limits judge a request's first ticket only, or a large request might never get in whole.
+        ticket, usage = _ticket(request, left_s, admitted=bool(index or attempt)), Usage()
+        async with self._router.seat(ticket, usage) as replica:
+            try:
+                await self._engine(replica).generate(request, receive)
+            except ReplicaLostError:
+                usage.replica_lost = True
+                raise
+            except asyncio.CancelledError:
+                if not request.generated_token_ids:  # or prefills that are cut short would be free
+                    usage.prompt_tokens = len(request.prompt_token_ids)
+                raise
+            finally:
+                if first_output_at is not None:
+                    self._measure(usage, request, transcript, first_output_at)
+
+    def _measure(
+        self, usage: Usage, request: Request, transcript: Transcript, first_output_at: float
+    ) -> None:
+        usage.generated_tokens = len(transcript.token_ids) - len(request.generated_token_ids)
+        if not request.generated_token_ids:
+            usage.prompt_tokens = len(request.prompt_token_ids)
+            usage.first_token_s = first_output_at - self._model.arrived_at
+        if usage.generated_tokens > 1:
+            decoding_s = time.monotonic() - first_output_at
+            usage.mean_token_gap_s = decoding_s / (usage.generated_tokens - 1)
+
+
+def _ticket(request: Request, deadline_s: float | None, admitted: bool) -> Ticket:
+    prompt, max_tokens = request.prompt_token_ids, request.params.max_tokens
+    version = request.adapter.version if request.adapter else None
+    expected_output = EXPECTED_OUTPUT_TOKENS if max_tokens is None else max_tokens
+
+    # Python hashes strings differently in each process, but not integers.
+    scope = zlib.crc32(repr((request.tenant, request.cache_salt, version)).encode())
+    prefix_keys, length = [], SHORTEST_ROUTED_PREFIX
+    while length <= len(prompt):
+        prefix_keys.append(hash((scope, *prompt[:length])))
+        length *= 2
+    return Ticket(
+        id=request.id,
+        tenant=request.tenant,
+        version=version,
+        expected_tokens=len(prompt) + min(expected_output, EXPECTED_OUTPUT_TOKENS),
+        prefix_keys=tuple(prefix_keys),
+        deadline_s=deadline_s,
+        admitted=admitted,
+    )

@@ -1,0 +1,111 @@
+"""The order in which waiting sequences get seats: by tenant, then by adapter, then by age."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from loramux.transport.messages import Ticket
+
+LOOKAHEAD_GROUPS = 64
+"""How many of a tenant's adapters may be passed over in search of one that has a free seat."""
+
+
+@dataclass
+class _Group:
+    """One tenant's tickets for one version, oldest first."""
+
+    tickets: OrderedDict[str, Ticket] = field(default_factory=OrderedDict)
+    left_in_turn: int = 0
+
+
+@dataclass
+class _Tenant:
+    weight: float
+    groups: OrderedDict[str | None, _Group] = field(default_factory=OrderedDict)
+    num_tickets: int = 0
+    service: float = 0.0
+    """Tokens received, divided by the weight. The tenant with the least goes next."""
+
+
+class FairQueue:
+    """Tenants get tokens in proportion to their weights, and a tenant's adapters take turns.
+
+    A turn covers the tickets that an adapter had waiting when the turn began, up to `max_turn`. So
+    one adapter's requests leave together, yet a flood holds the others up for one turn only.
+    """
+
+    def __init__(self, weights: Mapping[str, float], max_turn: int) -> None:
+        self._weights = weights
+        self._max_turn = max_turn
+        self._tenants: dict[str, _Tenant] = {}
+        self._waiting: dict[str, _Tenant] = {}
+        self._tickets: dict[str, Ticket] = {}
+        self._last_service = 0.0
+
+    def __len__(self) -> int:
+        return len(self._tickets)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter(self._tickets.values())
+
+    def add(self, ticket: Ticket) -> None:
+        tenant = self._tenant(ticket.tenant)
+        if ticket.tenant not in self._waiting:
+            # Idleness earns no credit, or a returning tenant would shut out all the others.
+            tenant.service = max(tenant.service, self._last_service)
+            self._waiting[ticket.tenant] = tenant
+        group = tenant.groups.setdefault(ticket.version, _Group())
+        group.tickets[ticket.id] = self._tickets[ticket.id] = ticket
+        tenant.num_tickets += 1
+
+    def discard(self, ticket_id: str) -> None:
+        ticket = self._tickets.pop(ticket_id, None)
+        if ticket is None:
+            return
+        tenant = self._waiting[ticket.tenant]
+        group = tenant.groups[ticket.version]
+        del group.tickets[ticket_id]
+        tenant.num_tickets -= 1
+        if not group.tickets:
+            del tenant.groups[ticket.version]
+        if not tenant.groups:
+            del self._waiting[ticket.tenant]
+
+    def candidates(self) -> Iterator[Ticket]:
+        """The oldest ticket of each adapter, most deserving first."""
+        for tenant in sorted(self._waiting.values(), key=lambda tenant: tenant.service):
+            for group in islice(tenant.groups.values(), LOOKAHEAD_GROUPS):
+                yield next(iter(group.tickets.values()))
+
+    def take(self, ticket: Ticket) -> None:
+        """Remove a candidate that has got its seat, and charge its tenant."""
+        self._last_service = min(tenant.service for tenant in self._waiting.values())
+        tenant = self._waiting[ticket.tenant]
+        group = tenant.groups[ticket.version]
+        group.left_in_turn = (group.left_in_turn or min(len(group.tickets), self._max_turn)) - 1
+        if group.left_in_turn == 0:
+            tenant.groups.move_to_end(ticket.version)
+        self.charge(ticket.tenant, ticket.expected_tokens)
+        self.discard(ticket.id)
+
+    def charge(self, tenant_name: str, num_tokens: int) -> None:
+        tenant = self._tenant(tenant_name)
+        tenant.service += num_tokens / tenant.weight
+
+    def count(self, tenant_name: str) -> int:
+        return self._tenant(tenant_name).num_tickets
+
+    def count_ahead(self, ticket: Ticket) -> int:
+        """How many of its own tenant's tickets would go before `ticket`, were it added now."""
+        return sum(
+            len(group.tickets)
+            if version == ticket.version
+            else min(len(group.tickets), self._max_turn)
+            for version, group in self._tenant(ticket.tenant).groups.items()
+        )
+
+    def _tenant(self, name: str) -> _Tenant:
+        if name not in self._tenants:
+            self._tenants[name] = _Tenant(self._weights.get(name, 1.0))
+        return self._tenants[name]

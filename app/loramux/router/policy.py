@@ -1,0 +1,127 @@
+"""Which replica each sequence goes to. Plain Python: no clock, no network, no tensors."""
+
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+from loramux.router.fair_queue import FairQueue
+from loramux.transport.messages import Seat, Ticket
+
+# What it costs to send a sequence to a replica, on top of that replica's load, as fractions of its
+# spare seats. They add up to 1, so a replica whose batch has room always beats a full one: no
+# affinity leaves a GPU idle while requests wait. benchmarks/routing_simulation.py tries them.
+NEW_IN_BATCH_COST = 0.35
+"""Every step reads each adapter in the batch once, however many sequences share it."""
+UPLOAD_COST = 0.15
+READ_COST = 0.45
+PREFIX_MISS_COST = 0.2
+
+MAX_REMEMBERED_PREFIXES = 4096
+
+
+@dataclass
+class ReplicaLoad:
+    """What the policy knows of one replica."""
+
+    name: str
+    accepting: bool = False
+    num_seated: int = 0
+    seated_versions: Counter[str | None] = field(default_factory=Counter)
+    pool_versions: set[str] = field(default_factory=set)
+    host_versions: Set[str] = frozenset()
+    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    """The keys of the prompts that went there last, which it probably still has cached."""
+    last_load: int = 0
+    """Orders the replicas by when each was last sent an adapter that it lacked."""
+
+
+class AffinityPolicy:
+    """Seats each sequence where its adapter already is, unless that replica is too much busier.
+
+    A hot adapter spreads because its replica fills up. It shrinks back because a sequence costs
+    least where most others share its adapter.
+    """
+
+    def __init__(self, max_sequences: int, weights: Mapping[str, float]) -> None:
+        # Seats beyond the batch: these sequences wait in the engine, so that a place that comes
+        # free is filled on the next step and not after a round trip through the router.
+        self.spare_seats = max(1, max_sequences // 4)
+        self.seats_per_replica = max_sequences + self.spare_seats
+        self.queue = FairQueue(weights, max_turn=max_sequences)
+        self.replicas: dict[str, ReplicaLoad] = {}
+        self.seats: dict[str, Seat] = {}
+        self._loads = itertools.count(1)
+
+    def replica(self, name: str) -> ReplicaLoad:
+        """The entry for `name`. A new one accepts nothing until told to."""
+        if name not in self.replicas:
+            self.replicas[name] = ReplicaLoad(name)
+        return self.replicas[name]
+
+    def dispatch(self) -> list[Seat]:
+        """Seat as many waiting tickets as possible."""
+        accepting = [replica for replica in self.replicas.values() if replica.accepting]
+        num_free = sum(max(0, self.seats_per_replica - each.num_seated) for each in accepting)
+        waiting_for_their_replica: set[str] = set()
+        seats: list[Seat] = []
+        while len(seats) < num_free:
+            for ticket in self.queue.candidates():
+                if ticket.id not in waiting_for_their_replica:
+                    replica = self.choose(ticket, accepting)
+                    if replica.num_seated < self.seats_per_replica:
+                        break
+                    waiting_for_their_replica.add(ticket.id)
+            else:
+                break
+            self.queue.take(ticket)
+            seats.append(Seat(ticket, replica.name))
+            self.occupy(seats[-1])
+        return seats
+
+    def choose(self, ticket: Ticket, replicas: list[ReplicaLoad]) -> ReplicaLoad:
+        """The best replica for `ticket`, which may be a full one that is worth waiting for."""
+        # Among equals cold adapters go round, or a quiet fleet would use one replica's memory only.
+        spare = self.spare_seats
+        return min(replicas, key=lambda r: (r.num_seated + spare * _cost(ticket, r), r.last_load))
+
+    def occupy(self, seat: Seat) -> None:
+        ticket, replica = seat.ticket, self.replica(seat.replica)
+        self.seats[ticket.id] = seat
+        replica.num_seated += 1
+        replica.seated_versions[ticket.version] += 1
+        if ticket.version is not None and ticket.version not in replica.pool_versions:
+            replica.pool_versions.add(ticket.version)  # as its next report will say
+            replica.last_load = next(self._loads)
+        for key in ticket.prefix_keys:
+            replica.prefixes[key] = None
+            replica.prefixes.move_to_end(key)
+        while len(replica.prefixes) > MAX_REMEMBERED_PREFIXES:
+            replica.prefixes.popitem(last=False)
+
+    def release(self, ticket_id: str, used_tokens: int | None = None) -> Seat | None:
+        """Forget a ticket, waiting or seated. Returns the seat that it had."""
+        self.queue.discard(ticket_id)
+        seat = self.seats.pop(ticket_id, None)
+        if seat is None:
+            return None
+        ticket, replica = seat.ticket, self.replicas[seat.replica]
+        replica.num_seated -= 1
+        replica.seated_versions[ticket.version] -= 1
+        if not replica.seated_versions[ticket.version]:
+            del replica.seated_versions[ticket.version]
+        if used_tokens is not None:
+            self.queue.charge(ticket.tenant, used_tokens - ticket.expected_tokens)
+        return seat
+
+
+def _cost(ticket: Ticket, replica: ReplicaLoad) -> float:
+    cost = 0.0
+    if (version := ticket.version) is not None:
+        num_sharing = replica.seated_versions.get(version, 0)
+        cost += NEW_IN_BATCH_COST / (1 + num_sharing)
+        if not num_sharing and version not in replica.pool_versions:
+            cost += UPLOAD_COST if version in replica.host_versions else READ_COST
+    if keys := ticket.prefix_keys:
+        cost += PREFIX_MISS_COST * sum(key not in replica.prefixes for key in keys) / len(keys)
+    return cost

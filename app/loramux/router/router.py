@@ -1,0 +1,210 @@
+"""The router: the one place that knows every name, every queue and every replica."""
+
+import asyncio
+import time
+from typing import Any
+
+from pydantic import BaseModel
+
+from loramux.adapters.peft.summary import AdapterSummary
+from loramux.adapters.registry.name_index import NameIndex
+from loramux.adapters.registry.registry import Registry
+from loramux.adapters.store.manifests import Manifest
+from loramux.concurrency.tasks import Tasks
+from loramux.config import DEFAULT_TENANT, Settings
+from loramux.errors import UnavailableError, UnknownAdapterError
+from loramux.router.fleet import Fleet
+from loramux.router.metrics import Metrics
+from loramux.router.policy import AffinityPolicy
+from loramux.router.sessions import Sessions
+from loramux.transport.messages import MAX_OUTAGE_S, Answer, Directive, Message, Report
+
+TICK_S = 1.0
+
+
+class AdapterInfo(BaseModel, frozen=True):
+    """One name, as the admin routes show it. A folder not yet loaded has its name only."""
+
+    name: str
+    version: str | None = None
+    previous_version: str | None = None
+    source: str | None = None
+    shared: bool = True
+    pinned: bool = False
+    summary: AdapterSummary | None = None
+    resident: dict[str, str] | None = {}
+    """For each replica that holds the current version: `pool` or `host`. None for a tenant's own
+    adapter: equal files are one version, so it would tell that another tenant is using them."""
+
+
+class Router:
+    """Every public method is a coroutine, because ingresses and replicas call from afar."""
+
+    def __init__(self, settings: Settings, names: NameIndex) -> None:
+        clock = time.monotonic
+        weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
+        self._settings, self._names = settings, names
+        self._tasks = Tasks()
+        self._policy = AffinityPolicy(settings.max_sequences, weights)
+        self._fleet = Fleet(self._policy, clock)
+        self._registry = Registry(settings, names, self._max_pinned_parameters, self._tasks)
+        self._metrics = Metrics(settings, self._fleet, self._policy.queue, names)
+        self._sessions = Sessions(
+            settings, self._registry, self._policy, self._fleet, self._metrics, self._tasks, clock
+        )
+
+    async def start(self) -> None:
+        await self._registry.start(in_use=self._sessions.leased_versions)
+        self._tasks.spawn(self._tick_forever())
+
+    async def stop(self) -> None:
+        self._tasks.cancel()
+        await self._names.close()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return when the last running one has ended."""
+        self._sessions.closed = True
+        while self._sessions.admission.num_requests.total():
+            await asyncio.sleep(TICK_S / 10)
+
+    # Called by ingresses, for requests.
+
+    async def exchange(self, ingress: str, messages: list[Message], afresh: bool) -> list[Answer]:
+        """Take a batch of messages and return the answers that are ready, old ones included."""
+        return await self._sessions.exchange(ingress, messages, afresh)
+
+    async def has_answers(self, ingress: str) -> bool:
+        """A long poll: returns when an `exchange` would bring something."""
+        return await self._sessions.has_answers(ingress)
+
+    async def suspend(self, replica: str) -> None:
+        self._fleet.suspend(replica)
+
+    # Called by replicas.
+
+    async def retire(self, replica: str) -> None:
+        self._fleet.remove(replica)
+
+    async def report(self, replica: str, report: Report, draining: bool) -> Directive:
+        self._fleet.hear(replica, report, draining)
+        self._sessions.dispatch()
+        resident = report.status.pool_versions | report.status.host_versions
+        leased = self._sessions.leased_versions
+        return Directive(
+            pinned=frozenset(map(self._names.store.ref, self._names.pinned.values())),
+            obsolete=frozenset(
+                each for each in resident if not self._names.refers_to(each) and each not in leased
+            ),
+            num_seated=self._policy.replica(replica).num_seated,
+            fleet_demand=len(self._policy.seats) + len(self._policy.queue),
+        )
+
+    # Called by ingresses, for the admin routes.
+
+    async def point(
+        self,
+        tenant: str,
+        name: str,
+        version: str,
+        source: str,
+        pinned: bool | None = None,
+        replace: bool = True,
+    ) -> AdapterInfo:
+        """Move `name` to a version that is already in the store."""
+        manifest = await self._registry.point(tenant, name, version, source, pinned, replace)
+        return await self._describe(manifest)
+
+    async def rollback(self, tenant: str, name: str) -> AdapterInfo:
+        return await self._describe(await self._registry.rollback(tenant, name))
+
+    async def remove(self, tenant: str, name: str) -> None:
+        await self._registry.remove(tenant, name)
+
+    async def resolve(self, tenant: str, model: str) -> str:
+        """The version that `model` means now. Unlike a lease, this does not hold it."""
+        _, adapter = await self._registry.resolve(tenant, model)
+        return adapter.version
+
+    async def describe(self, tenant: str, name: str) -> AdapterInfo:
+        return await self._describe(await self._registry.get(tenant, name))
+
+    async def list_names(self, tenant: str) -> list[str]:
+        return list(await asyncio.to_thread(self._registry.visible, tenant))
+
+    async def list_adapters(
+        self, tenant: str, search: str, after: str, limit: int
+    ) -> tuple[list[AdapterInfo], bool]:
+        """One page of the names that contain `search`, in order, and whether more follow."""
+        visible = await asyncio.to_thread(self._registry.visible, tenant)
+        names = [name for name in visible if name > after and search.lower() in name.lower()]
+
+        async def describe(name: str) -> AdapterInfo:
+            manifest = visible[name]
+            return await self._describe(manifest) if manifest else AdapterInfo(name=name)
+
+        return await asyncio.gather(*map(describe, names[:limit])), len(names) > limit
+
+    async def check_serving(self) -> None:
+        """Raise unless a new request would be served."""
+        if self._sessions.closed:
+            raise UnavailableError("The server is shutting down")
+        if not self._fleet.is_serving:
+            raise UnavailableError("No engine replica is running")
+
+    async def status(self) -> dict[str, Any]:
+        replicas = self._fleet.describe()
+        return {
+            "model": self._settings.base_name,
+            "serving": self._fleet.is_serving and not self._sessions.closed,
+            "num_adapters": len(self._names),
+            "num_requests": self._sessions.admission.num_requests.total(),
+            "num_queued": len(self._policy.queue),
+            "tokens_per_s": round(sum(replica["tokens_per_s"] for replica in replicas), 1),
+            "replicas": replicas,
+            "tenants": {
+                tenant: {
+                    "num_requests": self._sessions.admission.num_requests[tenant],
+                    "num_queued": self._policy.queue.count(tenant),
+                }
+                for tenant in self._settings.tenants
+            },
+        }
+
+    async def metrics(self) -> bytes:
+        return self._metrics.render()
+
+    def _max_pinned_parameters(self) -> int | None:
+        """What half of a replica's pool holds; None until a replica has reported."""
+        if (limits := self._fleet.limits) is None:
+            return None
+        pool_bytes = limits.num_pages * limits.page_bytes * self._settings.tensor_parallel
+        return pool_bytes // 2 // (4 if limits.dtype == "float32" else 2)
+
+    async def _describe(self, manifest: Manifest) -> AdapterInfo:
+        try:
+            summary = (await asyncio.to_thread(self._names.store.get, manifest.version)).summary
+        except UnknownAdapterError:  # its files are damaged, which must not hide the other names
+            summary = None
+        shared = manifest.tenant == DEFAULT_TENANT
+        return AdapterInfo(
+            name=manifest.name,
+            version=manifest.version,
+            previous_version=manifest.previous,
+            source=manifest.source,
+            shared=shared,
+            pinned=manifest.pinned,
+            summary=summary,
+            resident=self._fleet.residency(manifest.version) if shared else None,
+        )
+
+    async def _tick_forever(self) -> None:
+        served_at = time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._fleet.drop_silent()
+            self._sessions.drop_silent()
+            self._sessions.dispatch()
+            if self._fleet.is_serving:
+                served_at = time.monotonic()
+            elif time.monotonic() - served_at > MAX_OUTAGE_S:
+                self._sessions.refuse_queued(UnavailableError("No engine replica is running"))

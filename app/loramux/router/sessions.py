@@ -1,0 +1,186 @@
+"""The leases and seats of every ingress: the router's half of what `RouterClient` says."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from loramux.adapters.registry.registry import Registry
+from loramux.concurrency.tasks import Tasks
+from loramux.config import Settings
+from loramux.errors import LoramuxError, UnavailableError
+from loramux.router.admission import Admission
+from loramux.router.fleet import Fleet
+from loramux.router.metrics import Metrics
+from loramux.router.policy import AffinityPolicy
+from loramux.transport.messages import (
+    LONG_POLL_S,
+    SILENCE_LIMIT_S,
+    Acquire,
+    Answer,
+    Lease,
+    Message,
+    Refusal,
+    Release,
+    Seat,
+    Ticket,
+    Usage,
+)
+
+
+@dataclass
+class _Session:
+    heard_at: float
+    holdings: dict[str, Acquire | Lease | Ticket] = field(default_factory=dict)
+    answers: list[Answer] = field(default_factory=list)
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def answer(self, answer: Answer) -> None:
+        self.answers.append(answer)
+        self.answered.set()
+
+
+class Sessions:
+    def __init__(
+        self,
+        settings: Settings,
+        registry: Registry,
+        policy: AffinityPolicy,
+        fleet: Fleet,
+        metrics: Metrics,
+        tasks: Tasks,
+        clock: Callable[[], float],
+    ) -> None:
+        self.leased_versions: Counter[str] = Counter()
+        self.closed = False
+        """Set when the server begins to stop: running requests go on, new ones are refused."""
+        self.admission = Admission(settings, policy.queue, clock)
+        self._settings, self._registry, self._policy = settings, registry, policy
+        self._fleet, self._metrics, self._tasks, self._clock = fleet, metrics, tasks, clock
+        self._sessions: dict[str, _Session] = {}
+        self._queued: dict[str, tuple[_Session, float]] = {}  # whose ticket, and since when
+
+    async def exchange(self, ingress: str, messages: list[Message], afresh: bool) -> list[Answer]:
+        if afresh:
+            self._drop(ingress)
+            self._sessions[ingress] = _Session(self._clock())
+        session = self._session(ingress)
+        for message in messages:
+            try:
+                self._receive(session, message)
+            except LoramuxError as error:
+                self._refuse(session, message.id, error)
+        self.dispatch()
+        await asyncio.sleep(0)  # look-ups that need no I/O finish now, and make this reply
+        answers, session.answers = session.answers, []
+        return answers
+
+    async def has_answers(self, ingress: str) -> bool:
+        session = self._session(ingress)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LONG_POLL_S):
+                while True:
+                    await session.answered.wait()
+                    session.answered.clear()
+                    await asyncio.sleep(0)  # an exchange under way takes them itself
+                    if session.answers:
+                        break
+        return bool(session.answers)
+
+    def dispatch(self) -> None:
+        for seat in self._policy.dispatch():
+            session, queued_at = self._queued.pop(seat.id)
+            self._metrics.queue_time.observe(self._clock() - queued_at)
+            session.answer(seat)
+
+    def drop_silent(self) -> None:
+        for ingress, session in list(self._sessions.items()):
+            if self._clock() - session.heard_at > SILENCE_LIMIT_S:
+                self._drop(ingress)
+
+    def refuse_queued(self, error: LoramuxError) -> None:
+        for ticket_id, (session, _) in list(self._queued.items()):
+            self._refuse(session, ticket_id, error)
+
+    def _session(self, ingress: str) -> _Session:
+        if ingress not in self._sessions:
+            raise UnavailableError("The router does not know this ingress")
+        self._sessions[ingress].heard_at = self._clock()
+        return self._sessions[ingress]
+
+    def _receive(self, session: _Session, message: Message) -> None:
+        match message:
+            case Acquire():
+                if self.closed:
+                    raise UnavailableError("The server is shutting down")
+                self.admission.check_request(message.tenant)
+                self._hold(session, message)
+                self._tasks.spawn(self._look_up(session, message))
+            case Lease():
+                self._hold(session, message)
+            case Ticket():
+                self.admission.admit_ticket(message)
+                session.holdings[message.id] = message
+                self._queued[message.id] = session, self._clock()
+                self._policy.queue.add(message)
+            case Seat(ticket):
+                self.admission.spend(ticket.tenant, ticket.expected_tokens)
+                self._policy.queue.charge(ticket.tenant, ticket.expected_tokens)
+                session.holdings[ticket.id] = ticket
+                self._policy.occupy(message)
+            case Release():
+                self._release(session, message.id, message.usage)
+
+    async def _look_up(self, session: _Session, question: Acquire) -> None:
+        name = adapter = None
+        try:
+            if question.model is not None and question.model != self._settings.base_name:
+                name, adapter = await self._registry.resolve(question.tenant, question.model)
+        except Exception as error:  # whatever it is, the request must end
+            known = error if isinstance(error, LoramuxError) else LoramuxError(repr(error))
+            self._refuse(session, question.id, known)
+            return
+        if question.id in session.holdings:
+            max_model_len = self._fleet.limits.max_model_len if self._fleet.limits else None
+            lease = Lease(question.id, question.tenant, name, adapter, max_model_len)
+            self._release(session, question.id)
+            self._hold(session, lease)
+            session.answer(lease)
+
+    def _hold(self, session: _Session, holding: Acquire | Lease) -> None:
+        session.holdings[holding.id] = holding
+        self.admission.num_requests[holding.tenant] += 1
+        if isinstance(holding, Lease) and holding.adapter:
+            self.leased_versions[holding.adapter.version] += 1
+
+    def _refuse(self, session: _Session, holding_id: str, error: LoramuxError) -> None:
+        self._release(session, holding_id)
+        self._metrics.refusals.labels(error.code).inc()
+        session.answer(Refusal(holding_id, error))
+
+    def _release(self, session: _Session, holding_id: str, usage: Usage | None = None) -> None:
+        holding = session.holdings.pop(holding_id, None)
+        if isinstance(holding, Ticket):
+            self._release_ticket(holding, usage or Usage())
+        elif holding:
+            self.admission.num_requests[holding.tenant] -= 1
+            if isinstance(holding, Lease) and holding.adapter:
+                self.leased_versions[holding.adapter.version] -= 1
+                if not self.leased_versions[holding.adapter.version]:
+                    del self.leased_versions[holding.adapter.version]
+
+    def _release_ticket(self, ticket: Ticket, usage: Usage) -> None:
+        used_tokens = usage.prompt_tokens + usage.generated_tokens
+        self._queued.pop(ticket.id, None)
+        self.admission.spend(ticket.tenant, used_tokens - ticket.expected_tokens)
+        if seat := self._policy.release(ticket.id, used_tokens):
+            self.admission.note_finished()
+            self._metrics.record(ticket.tenant, usage)
+            if usage.replica_lost:
+                self._fleet.suspend(seat.replica)
+
+    def _drop(self, ingress: str) -> None:
+        if session := self._sessions.pop(ingress, None):
+            for holding_id in list(session.holdings):
+                self._release(session, holding_id)

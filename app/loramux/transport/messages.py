@@ -1,0 +1,124 @@
+"""What ingresses and replicas say to the router, and what it answers. Everything here pickles.
+
+A request takes a *lease*, which turns a name into a version and keeps that version's files. Each
+of its sequences then queues with a *ticket* for a seat on a replica.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from loramux.adapters.ref import AdapterRef
+from loramux.engine.messages import EngineLimits, EngineStatus
+from loramux.errors import LoramuxError
+
+SILENCE_LIMIT_S = 15.0
+"""An ingress or a replica that has not been heard for this long is taken for dead."""
+MAX_OUTAGE_S = 600.0
+"""Requests wait this long for the replacement of the router, or of the last replica."""
+LONG_POLL_S = 2.0
+"""How long a poll waits for news. Its return doubles as the caller's sign of life."""
+
+
+class Acquire(NamedTuple):
+    """Ask for a lease. Answered by `Lease` or `Refusal`."""
+
+    id: str
+    tenant: str
+    model: str | None
+
+
+class Lease(NamedTuple):
+    """Sent back to a restarted router, it says that the version is still in use."""
+
+    id: str
+    tenant: str
+    name: str | None
+    adapter: AdapterRef | None
+    max_model_len: int | None
+    """None until a replica has said."""
+
+
+class Ticket(NamedTuple):
+    """Ask for a seat. Answered by `Seat` or `Refusal`."""
+
+    id: str
+    tenant: str
+    version: str | None
+    expected_tokens: int = 1
+    """Charged to the tenant's share at once, and corrected by `Release`."""
+    prefix_keys: tuple[int, ...] = ()
+    """Hashes of ever longer beginnings of the prompt."""
+    deadline_s: float | None = None
+    admitted: bool = False
+    """Its request is judged by another ticket, so no limit turns this one away."""
+
+
+class Seat(NamedTuple):
+    """Sent back to a restarted router, it says that the seat is still taken."""
+
+    ticket: Ticket
+    replica: str
+
+    @property
+    def id(self) -> str:
+        return self.ticket.id
+
+
+class Refusal(NamedTuple):
+    id: str
+    error: LoramuxError
+
+
+@dataclass
+class Usage:
+    """What one attempt at a sequence took."""
+
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    first_token_s: float | None = None
+    mean_token_gap_s: float | None = None
+    replica_lost: bool = False
+
+
+class Release(NamedTuple):
+    """Give back a lease or a seat, or stop waiting for one."""
+
+    id: str
+    usage: Usage | None = None
+
+
+Message = Acquire | Lease | Ticket | Seat | Release
+Answer = Lease | Seat | Refusal
+
+
+@dataclass(frozen=True)
+class Report:
+    """A replica's state, sent to the router several times a second."""
+
+    limits: EngineLimits
+    status: EngineStatus
+    num_undelivered: int
+    """Requests that are unfinished, plus outputs that no ingress has acknowledged."""
+
+
+@dataclass(frozen=True)
+class Directive:
+    """The router's answer to a report: the state that the replica should bring about."""
+
+    pinned: frozenset[AdapterRef] = field(default_factory=frozenset)
+    obsolete: frozenset[str] = field(default_factory=frozenset)
+    num_seated: int = 0
+    """Seats given out on this replica, whether or not their requests have reached it."""
+    fleet_demand: int = 0
+    """Sequences seated or queued in the whole fleet."""
+
+
+class RouterCalls(Protocol):
+    """The methods of `Router` that carry these messages."""
+
+    async def exchange(
+        self, ingress: str, messages: list[Message], afresh: bool
+    ) -> list[Answer]: ...
+    async def has_answers(self, ingress: str) -> bool: ...
+    async def report(self, replica: str, report: Report, draining: bool) -> Directive: ...
+    async def retire(self, replica: str) -> None: ...

@@ -28,7 +28,7 @@ from loramux import LLM, SamplingParams
 from loramux.adapters.ref import AdapterRef
 from loramux.bench.workload import make_workload
 from loramux.engine.messages import Request
-from loramux_kernels import twins
+from loramux_kernels import reference
 
 # In bfloat16 two correct paths differ by rounding, so a greedy token of one may trail the other's
 # best by this much. A logit near 4 is rounded to 1/32; a wrong adapter costs whole units.
@@ -154,19 +154,19 @@ class Benchmark:
         self.report["attention in a decode step after it, ms"] = round((both - prefill) / 16, 3)
 
     def check(self) -> None:
-        """Score a sample of the timed outputs with the twins, eagerly, and with adapters off."""
+        """Score a sample of the timed outputs with the reference kernels, and with adapters off."""
         self.subject.close()
-        with mock.patch("loramux.engine.worker.shard.select_kernels", return_value=twins):
+        with mock.patch("loramux.engine.worker.shard.select_kernels", return_value=reference):
             self.subject = Subject(self.model, pool_bytes="8GiB")
         names = [job.adapter for job, _ in self.sample]
         folder = ROOT / "llama-8b" / "adapters"
         self.subject.llm.load_adapters({name: folder / name for name in names if name})
         worst = max(self._shortfalls(names))
         control = self._shortfalls([None if name else next(filter(None, names)) for name in names])
-        self.report["worst logprob shortfall against the twins"] = round(worst, 3)
+        self.report["worst logprob shortfall against the references"] = round(worst, 3)
         self.report["the same with the wrong adapter, least over requests"] = round(min(control), 3)
         if not worst <= LOGPROB_TOLERANCE < min(control):
-            raise SystemExit("The timed runs' tokens are not the twins'")
+            raise SystemExit("The timed runs' tokens are not the references'")
 
     def _load(self, folders: dict[str, Path]) -> list[str]:
         """Register adapters and page them in."""

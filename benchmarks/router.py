@@ -3,7 +3,7 @@
     python -m benchmarks.router
 
 The real router runs as a Serve deployment. This process stands in for an ingress and for eight
-engines, whose requests end as soon as they are seated.
+engines, whose requests end as soon as they are granted.
 """
 
 import argparse
@@ -60,7 +60,7 @@ async def drive(router: Any, settings: Settings, num_names: int) -> float:
         for _ in range(NUM_REQUESTS // CONCURRENCY):
             async with client.lease(DEFAULT_TENANT, f"adapter-{rng.randrange(num_names)}") as lease:
                 ticket = Ticket(client.new_id(), DEFAULT_TENANT, lease.adapter.version, 512)
-                async with client.seat(ticket, Usage(256, 256, 0.1, 0.01)):
+                async with client.grant(ticket, Usage(256, 256, 0.1, 0.01)):
                     pass
 
     forever = [client.run(), *(report_forever(str(index)) for index in range(NUM_REPLICAS))]

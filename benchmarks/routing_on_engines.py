@@ -50,11 +50,11 @@ def count_real_loads(
         policy.replica(name).accepting = True
     for ticket in tickets:
         policy.queue.add(ticket)
-        (seat,) = policy.dispatch()
-        engine = engines[seat.replica]
+        (grant,) = policy.dispatch()
+        engine = engines[grant.replica]
         answer(engine, folder, str(ticket.version))
         policy.release(ticket.id)
-        policy.replica(seat.replica).pool_versions = set(engine.status().pool_versions)
+        policy.replica(grant.replica).pool_versions = set(engine.status().pool_versions)
     for engine in engines.values():
         engine.close()
     return sum(engine.status().counters.adapter_uploads for engine in engines.values())

@@ -32,14 +32,14 @@ class RoundRobin(AffinityPolicy):
     _turn = 0
 
     def choose(self, ticket: Ticket, replicas: list[ReplicaLoad]) -> ReplicaLoad:
-        with_room = [each for each in replicas if each.num_seated < self.seats_per_replica]
+        with_room = [each for each in replicas if each.num_granted < self.grants_per_replica]
         self._turn += 1
         return with_room[self._turn % len(with_room)]
 
 
 class LeastLoaded(AffinityPolicy):
     def choose(self, ticket: Ticket, replicas: list[ReplicaLoad]) -> ReplicaLoad:
-        return min(replicas, key=lambda replica: replica.num_seated)
+        return min(replicas, key=lambda replica: replica.num_granted)
 
 
 POLICIES = {"round robin": RoundRobin, "least loaded": LeastLoaded, "affinity": AffinityPolicy}
@@ -117,11 +117,11 @@ class Simulation:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        for seat in self._policy.dispatch():
-            replica = self._replicas[seat.replica]
-            replica.waiting.append(self._arrivals.pop(seat.id))
-            replica.wanted[seat.ticket.version] += 1
-            self._load(replica, seat.ticket.version)
+        for grant in self._policy.dispatch():
+            replica = self._replicas[grant.replica]
+            replica.waiting.append(self._arrivals.pop(grant.id))
+            replica.wanted[grant.ticket.version] += 1
+            self._load(replica, grant.ticket.version)
             if not replica.is_stepping:
                 replica.is_stepping = True
                 self._at(self._now, partial(self._step, replica))

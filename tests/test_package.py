@@ -1,6 +1,8 @@
 """What the packages promise as a whole."""
 
+import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,16 @@ import loramux
 from loramux.config import Settings
 
 ROOT = Path(__file__).parent.parent
+
+
+def test_no_two_classes_share_a_name():
+    sources = [
+        file for root in ("app", "deployments", "kernels") for file in (ROOT / root).rglob("*.py")
+    ]
+    nodes = [node for file in sources for node in ast.walk(ast.parse(file.read_text()))]
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert counts["LLM"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(

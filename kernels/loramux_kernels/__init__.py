@@ -1,7 +1,7 @@
 """loramux's kernels. They know tensors, not requests.
 
-`interface.py` states each one's contract. `gpu/` implements them in Triton and `twins/` in PyTorch;
-the twins are the back end for every other device, and the reference in tests.
+`interface.py` states each one's contract. `gpu/` implements them in Triton and `reference/` in
+PyTorch. The references are what tests compare against, and the back end for every other device.
 """
 
 import importlib.util
@@ -12,7 +12,7 @@ from loramux_kernels.interface import Kernels
 
 
 def select_kernels(device: torch.device) -> Kernels:
-    """The Triton kernels on an NVIDIA GPU from Ampere on, and their twins anywhere else."""
+    """The Triton kernels on an NVIDIA GPU from Ampere on, and their references anywhere else."""
     if (
         device.type == "cuda"
         and torch.version.hip is None
@@ -22,6 +22,6 @@ def select_kernels(device: torch.device) -> Kernels:
         from loramux_kernels import gpu
 
         return gpu
-    from loramux_kernels import twins
+    from loramux_kernels import reference
 
-    return twins
+    return reference

@@ -1,4 +1,4 @@
-"""The contract of each kernel, which the Triton version and its PyTorch twin both keep.
+"""The contract of each kernel, which the Triton version and its PyTorch reference both keep.
 
 Activations are contiguous [rows, width] in the pool's dtype, and sums run in float32. Rows never
 affect one another, so padding rows may hold anything. A `delta` is a LoRA term that the kernel adds
@@ -22,7 +22,7 @@ NO_TOKEN = -1
 class TokenPlaces:
     """Where each row of a batch belongs. All are [rows] int32."""
 
-    seats: Tensor
+    batch_slots: Tensor
     """Negative for a padding row."""
     positions: Tensor
     rope_rows: Tensor
@@ -68,7 +68,7 @@ class Kernels(Protocol):
     def lora_shrink(
         self, x: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, num_slices: int
     ) -> Tensor:
-        """low[:, row, s, :r].sum(0) = A[adapter of row, s] @ x[row]
+        """a_output[:, row, s, :r].sum(0) = A[adapter of row, s] @ x[row]
 
         Returns float32 [parts, rows, num_slices, tiles.max_lora_rank]. `r` is the row count of that
         adapter's A for that slice; what lies beyond it is undefined.
@@ -76,13 +76,13 @@ class Kernels(Protocol):
 
     def lora_expand(
         self,
-        low: Tensor,
+        a_output: Tensor,
         adapters: PagedAdapters,
         tiles: LoraTiles,
         entry: int,
         widths: tuple[int, ...],
     ) -> Tensor:
-        """delta[row, columns of s] = B[adapter of row, s] @ low[:, row, s, :r].sum(0)
+        """delta[row, columns of s] = B[adapter of row, s] @ a_output[:, row, s, :r].sum(0)
 
         Returns [rows, sum(widths)], with zeros where the adapter has no B. At most three slices.
         """
@@ -146,7 +146,7 @@ class Kernels(Protocol):
         """
 
     def routed_tiles(
-        self, keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_lanes: int
+        self, keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_programs: int
     ) -> Tiles:
         """List the runs of rows that share an expert, and if `by_slot` an adapter too.
 
@@ -154,7 +154,7 @@ class Kernels(Protocol):
         so this list is made there.
         """
 
-    def expert_matmul(self, x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
+    def grouped_gemm(self, x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
         """out[row] = weights[expert of row] @ x[row], for weights [experts, outputs, inputs]."""
 
     def sample(self, logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:

@@ -50,9 +50,9 @@ class PagedAdapters:
 
 @dataclass(frozen=True)
 class PagedKV:
-    """One layer's keys and values. Each running sequence has a *seat*: a row of `page_tables`."""
+    """One layer's keys and values."""
 
     pages: Tensor
     """[pages, kv heads, 2, tokens per page, head_dim]: a view of the pool; keys, then values."""
-    page_tables: Tensor
-    """[seats, most pages of one sequence] int32"""
+    block_tables: Tensor
+    """[batch slots, most pages of one sequence] int32: the pages of each running sequence."""

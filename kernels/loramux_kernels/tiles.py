@@ -19,8 +19,8 @@ FIRST_ROW, NUM_ROWS = 0, 1
 # In LoRA and expert tiles. A shrink tile covers the ranks from START up to END. An expand tile
 # covers the lines from START up to END in each group of EXPAND_LINES lines of the output.
 SLOT, EXPERT, START, END = 2, 3, 4, 5
-# In attention tiles. A long decode is cut by key into NUM_PARTS tiles, the first at FIRST_PART.
-SEAT, FIRST_POSITION, FIRST_KEY, END_KEY, FIRST_PART, NUM_PARTS = 2, 3, 4, 5, 6, 7
+# In attention tiles. A long decode is cut by key into NUM_SPLITS tiles, the first at FIRST_SPLIT.
+BATCH_SLOT, FIRST_POSITION, FIRST_KEY, END_KEY, FIRST_SPLIT, NUM_SPLITS = 2, 3, 4, 5, 6, 7
 
 RANK_BLOCK = 16
 """Ranks in one matrix product: the least that tensor cores take."""
@@ -29,7 +29,7 @@ EXPAND_LINES = 4
 EVERYTHING = 2**30
 """An END that covers every rank and every line."""
 
-# About two for each of an H100's 132 multiprocessors. With 512, merging the parts of one sequence
+# About two for each of an H100's 132 multiprocessors. With 512, merging the splits of one sequence
 # of 16,000 tokens added 0.7 ms to an 8B Llama's step.
 _BUSY_PROGRAMS = 256
 _KEY_BLOCK = 128
@@ -45,10 +45,10 @@ class Tiles:
     """[1] int32: how many rows of `table` hold tiles."""
     max_rows: int
     """No tile has more rows."""
-    num_lanes: int
-    """How many tiles run side by side, each lane taking every `num_lanes`-th. For speed only."""
+    num_programs: int
+    """The size of the persistent grid: program i takes tiles i, i + num_programs and so on."""
     memo: dict[str, Any] = field(default_factory=dict, compare=False)
-    """What a twin has worked out from this list, for the next layer's call."""
+    """What a reference has worked out from this list, for the next layer's call."""
 
     @classmethod
     def of(cls, table: Ints, max_rows: int, device: torch.device) -> "Tiles":
@@ -115,14 +115,14 @@ def lora_tiles(row_slots: Ints, slot_ranks: Ints, max_rows: int) -> tuple[Ints, 
 
 
 def prefill_tiles(
-    first_rows: Ints, num_rows: Ints, seats: Ints, first_positions: Ints, max_rows: int
+    first_rows: Ints, num_rows: Ints, batch_slots: Ints, first_positions: Ints, max_rows: int
 ) -> Ints:
     """Return the attention list for chunks of several tokens, the longest work first."""
     table, owners, offsets = _row_tiles(first_rows, num_rows, max_rows)
-    table[:, SEAT] = seats[owners]
+    table[:, BATCH_SLOT] = batch_slots[owners]
     table[:, FIRST_POSITION] = first_positions[owners] + offsets
     table[:, END_KEY] = table[:, FIRST_POSITION] + table[:, NUM_ROWS]
-    table[:, NUM_PARTS] = 1
+    table[:, NUM_SPLITS] = 1
     return table[np.argsort(-table[:, END_KEY], kind="stable")]
 
 
@@ -131,23 +131,23 @@ def max_extra_decode_tiles(num_kv_heads: int) -> int:
     return -(-_BUSY_PROGRAMS // num_kv_heads)
 
 
-def decode_tiles(rows: Ints, seats: Ints, positions: Ints, num_kv_heads: int) -> Ints:
+def decode_tiles(rows: Ints, batch_slots: Ints, positions: Ints, num_kv_heads: int) -> Ints:
     """Return the attention list for single tokens, the longest work first.
 
-    A sequence that holds more than its share of the batch's keys is cut into parts, so that a
+    A sequence that holds more than its share of the batch's keys is cut into splits, so that a
     small batch or one long context still fills the GPU.
     """
     order = np.argsort(-positions, kind="stable")
     lengths = positions[order] + 1
     share = int(lengths.sum()) // max_extra_decode_tiles(num_kv_heads)
-    keys_per_part = max(share // _KEY_BLOCK + 1, 2) * _KEY_BLOCK
-    owners, first_keys = _pieces(lengths, keys_per_part)
+    keys_per_split = max(share // _KEY_BLOCK + 1, 2) * _KEY_BLOCK
+    owners, first_keys = _pieces(lengths, keys_per_split)
     table = np.ones((len(owners), TILE_COLUMNS), np.int32)
     table[:, FIRST_ROW] = rows[order][owners]
-    table[:, SEAT] = seats[order][owners]
+    table[:, BATCH_SLOT] = batch_slots[order][owners]
     table[:, FIRST_POSITION] = lengths[owners] - 1
     table[:, FIRST_KEY] = first_keys
-    table[:, END_KEY] = np.minimum(first_keys + keys_per_part, lengths[owners])
-    table[:, FIRST_PART] = np.arange(len(owners)) - first_keys // keys_per_part
-    table[:, NUM_PARTS] = -(-lengths[owners] // keys_per_part)
+    table[:, END_KEY] = np.minimum(first_keys + keys_per_split, lengths[owners])
+    table[:, FIRST_SPLIT] = np.arange(len(owners)) - first_keys // keys_per_split
+    table[:, NUM_SPLITS] = -(-lengths[owners] // keys_per_split)
     return table

@@ -148,7 +148,7 @@ def test_an_answer_without_max_tokens_ends_at_the_limit(server, monkeypatch):
     assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 2
 
 
-def test_a_reader_that_stops_holds_no_seat_and_loses_nothing(server, zoo):
+def test_a_reader_that_stops_holds_no_grant_and_loses_nothing(server, zoo):
     """Its 8 MB of logprobs are more than the sockets between the two ends hold."""
     options = {"n": 16, "logprobs": 128, "temperature": 1.0, "seed": 5}
     body = {"prompt": [5], "max_tokens": 150, "ignore_eos": True, "return_token_ids": True}

@@ -1,7 +1,7 @@
 """The real scheduler, pool, prefix cache and adapter manager, over shards that only keep books.
 
 A page holds a hash of everything that led to each of its tokens, and the next token is derived from
-the whole context as read back through the page table. So any page that is stale, shared wrongly or
+the whole context as read back through the block table. So any page that is stale, shared wrongly or
 read after it was freed changes an answer or trips an assertion.
 """
 
@@ -57,7 +57,7 @@ class Shards:
     def __init__(self, adapters, page_tokens, delay):
         self.adapters, self.page_tokens, self.delay = adapters, page_tokens, delay
         self.memory, self.slots, self.host = {}, {}, set()
-        self.token_ids, self.page_tables = {}, {}
+        self.token_ids, self.block_tables = {}, {}
         self.transfers, self.reads = [], []
 
     def read(self, ref):
@@ -92,24 +92,26 @@ class Shards:
         return Transfer(version, 0.0)
 
     def run(self, plan):
-        for admission in plan.admissions:
-            self.token_ids[admission.seat] = list(admission.token_ids)
-            self.page_tables[admission.seat] = {}
-        for seat, index, page in plan.page_grants:
-            self.page_tables[seat][index] = page
+        for new in plan.new_sequences:
+            self.token_ids[new.batch_slot] = list(new.token_ids)
+            self.block_tables[new.batch_slot] = {}
+        for batch_slot, index, page in plan.page_grants:
+            self.block_tables[batch_slot][index] = page
         assert plan.chunks == sorted(plan.chunks, key=lambda chunk: chunk.adapter_slot)
         written = [self._write(chunk) for chunk in plan.chunks]
         sampled = []
         for chunk, version in zip(plan.chunks, written, strict=True):
             state, end = 0, chunk.first_position + chunk.num_tokens
             for position in range(end):
-                token_id, written_by = self._page(chunk.seat, position)[position % self.page_tokens]
-                assert token_id == self.token_ids[chunk.seat][position]
+                token_id, written_by = self._page(chunk.batch_slot, position)[
+                    position % self.page_tokens
+                ]
+                assert token_id == self.token_ids[chunk.batch_slot][position]
                 state = chain(state, token_id, written_by)
             assert written_by == version
             if chunk.samples:
                 sampled.append(state % VOCAB_SIZE)
-                self.token_ids[chunk.seat][end:] = sampled[-1:]
+                self.token_ids[chunk.batch_slot][end:] = sampled[-1:]
         return StepResult(sampled, {}, {})
 
     def _write(self, chunk):
@@ -119,13 +121,13 @@ class Shards:
             assert all(self.memory[page] == version for page in pages)
         for position in range(chunk.first_position, chunk.first_position + chunk.num_tokens):
             if position % self.page_tokens == 0:
-                self.memory[self.page_tables[chunk.seat][position // self.page_tokens]] = {}
-            token_id = self.token_ids[chunk.seat][position]
-            self._page(chunk.seat, position)[position % self.page_tokens] = token_id, version
+                self.memory[self.block_tables[chunk.batch_slot][position // self.page_tokens]] = {}
+            token_id = self.token_ids[chunk.batch_slot][position]
+            self._page(chunk.batch_slot, position)[position % self.page_tokens] = token_id, version
         return version
 
-    def _page(self, seat, position):
-        return self.memory[self.page_tables[seat][position // self.page_tokens]]
+    def _page(self, batch_slot, position):
+        return self.memory[self.block_tables[batch_slot][position // self.page_tokens]]
 
 
 class Simulation:
@@ -135,7 +137,7 @@ class Simulation:
         self,
         adapters,
         num_pages=64,
-        num_seats=4,
+        max_sequences=4,
         max_batch_tokens=8,
         num_slots=16,
         host_bytes=100,
@@ -151,7 +153,7 @@ class Simulation:
             self.shards, self.pool, num_slots, host_bytes, self.counters, self.prefixes.forget
         )
         self.limits = SchedulerLimits(
-            num_seats=num_seats,
+            max_sequences=max_sequences,
             max_batch_tokens=max_batch_tokens,
             page_tokens=page_tokens,
             max_adapter_pages=num_pages,

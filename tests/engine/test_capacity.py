@@ -44,7 +44,7 @@ def test_past_capacity_a_warm_stream_misses_no_step_and_a_cold_one_waits_for_its
     simulation = Simulation(
         {str(version): adapter(adapter_pages) for version in ["warm", *range(num_adapters)]},
         num_pages=(CAPACITY + 1) * adapter_pages + 30,
-        num_seats=8,
+        max_sequences=8,
         max_batch_tokens=32,
         host_bytes=CAPACITY * adapter_pages,
         page_tokens=16,

@@ -59,10 +59,10 @@ def test_the_same_batch_gives_the_same_bits_and_nothing_compiles_meanwhile(monke
 
 
 @pytest.mark.parametrize("shards_lora", [False, True])
-@pytest.mark.parametrize(("num_seats", "max_batch_tokens"), [(256, 2048), (7, 50), (1, 1)])
-def test_the_largest_batch_of_every_kind_has_a_shape(num_seats, max_batch_tokens, shards_lora):
-    shapes = list(plan_shapes(num_seats, max_batch_tokens, shards_lora))
+@pytest.mark.parametrize(("max_sequences", "max_batch_tokens"), [(256, 2048), (7, 50), (1, 1)])
+def test_the_largest_batch_of_every_kind_has_a_shape(max_sequences, max_batch_tokens, shards_lora):
+    shapes = list(plan_shapes(max_sequences, max_batch_tokens, shards_lora))
     assert len(shapes) == len(set(shapes))
-    assert BatchShape(num_seats, False, 0, False) in shapes
+    assert BatchShape(max_sequences, False, 0, False) in shapes
     for lora_rank, has_vectors in ((0, False), (1024, False), (1024, True)):
         assert BatchShape(max_batch_tokens, True, lora_rank, has_vectors) in shapes

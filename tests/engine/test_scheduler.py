@@ -16,7 +16,7 @@ def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed):
     simulation = Simulation(
         adapters,
         num_pages=rng.choice([46, 60, 200]),  # pins take at most half, which leaves room for any
-        num_seats=rng.choice([1, 3, 8]),
+        max_sequences=rng.choice([1, 3, 8]),
         max_batch_tokens=rng.choice([8, 13, 64]),
         num_slots=rng.choice([4, 16]),
         host_bytes=rng.choice([1, 12, 100]),
@@ -95,7 +95,7 @@ def test_nobody_else_waits_for_a_slow_adapter():
 
 def test_requests_for_one_adapter_run_together_and_it_is_read_once():
     adapters = {version: adapter() for version in "ab"}
-    simulation = Simulation(adapters, num_seats=4, max_batch_tokens=16)
+    simulation = Simulation(adapters, max_sequences=4, max_batch_tokens=16)
     for number in range(8):
         simulation.add(make_request(str(number), [number % 7] * 2, 5, "ab"[number % 2]))
     simulation.drain()
@@ -151,7 +151,7 @@ def test_a_request_that_can_never_fit_is_told_so_and_others_go_on(adapter_pages,
 
 
 def test_prompts_are_spread_over_the_steps_of_a_full_batch():
-    simulation = Simulation({}, 400, num_seats=5, max_batch_tokens=64, balanced_tokens=8)
+    simulation = Simulation({}, 400, max_sequences=5, max_batch_tokens=64, balanced_tokens=8)
     for number in range(4):
         simulation.add(make_request(str(number), [number] * 10, 20))
     simulation.step()

@@ -57,7 +57,7 @@ def launch_all(dtype):
     gpu.attention(queries, kv, attention, 0.1, 4096)
     gpu.routed_tiles(ints(8), 1024, True, 16, 8)
     for height in (16, 64):
-        gpu.expert_matmul(x, floats(2, 768, 4096), tiles(height))
+        gpu.grouped_gemm(x, floats(2, 768, 4096), tiles(height))
     gpu.sample(floats(8, 128256), torch.empty(8, 4), ints(8, 2))
 
 

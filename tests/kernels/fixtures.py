@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from loramux_kernels import twins
+from loramux_kernels import reference
 from loramux_kernels.paging import PagedAdapters
 from loramux_kernels.tiles import RANK_BLOCK, LoraTiles, Tiles, lora_tiles
 
@@ -17,7 +17,7 @@ each_dtype = pytest.mark.parametrize(
     [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
     ids=str,
 )
-each_backend = pytest.mark.parametrize("kernels", [twins, gpu], ids=["twin", "triton"])
+each_backend = pytest.mark.parametrize("kernels", [reference, gpu], ids=["reference", "triton"])
 
 
 def randn(*shape, dtype=torch.float32):
@@ -61,9 +61,9 @@ def page_adapters(adapters, num_entries, dtype, line=32, lines_per_page=5, first
     return PagedAdapters(pool.view(-1, line), lines_per_page, *tables)
 
 
-def lora_work(kernels, row_slots, slot_ranks, num_lanes=None):
+def lora_work(kernels, row_slots, slot_ranks, num_programs=None):
     height = kernels.lora_tile_rows(len(row_slots))
     tables = lora_tiles(np.array(row_slots, np.int32), np.array(slot_ranks, np.int32), height)
     lists = [Tiles.of(table, height, DEVICE) for table in tables]
-    lists = [Tiles(t.table, t.count, height, num_lanes or t.num_lanes) for t in lists]
+    lists = [Tiles(t.table, t.count, height, num_programs or t.num_programs) for t in lists]
     return LoraTiles(*lists, max(-(-max(slot_ranks) // RANK_BLOCK), 1) * RANK_BLOCK)

@@ -1,10 +1,10 @@
-"""Paged attention against a dense softmax in float64, and the KV write against its twin."""
+"""Paged attention against a dense softmax in float64, and the KV write against its reference."""
 
 import numpy as np
 import pytest
 import torch
 
-from loramux_kernels import tiles, twins
+from loramux_kernels import reference, tiles
 from loramux_kernels.interface import AttentionTiles, HeadNorms, TokenPlaces
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import Tiles
@@ -21,8 +21,8 @@ def empty_kv(lengths, num_kv_heads, head_dim, dtype, first_page=0):
     shape = (first_page + num_pages, 2, num_kv_heads, 2, PAGE_TOKENS, head_dim)
     pool = torch.empty(shape, dtype=dtype, device=DEVICE)
     pool[first_page:] = torch.nan
-    page_tables = first_page + torch.randperm(num_pages, device=DEVICE).view(-1, max_pages)
-    return PagedKV(pool[:, 1], page_tables.int())
+    block_tables = first_page + torch.randperm(num_pages, device=DEVICE).view(-1, max_pages)
+    return PagedKV(pool[:, 1], block_tables.int())
 
 
 def dense_attention(queries, keys, values, window):
@@ -41,18 +41,22 @@ def check_attention(kernels, chunks, dtype, heads=(4, 2, 32), window=0, first_pa
     kv = empty_kv((cached + lengths).tolist(), num_kv_heads, head_dim, dtype, first_page)
     queries = randn(int(lengths.sum()), num_heads, head_dim, dtype=dtype)
     expected = []
-    for seat, own_queries in enumerate(queries.split(lengths.tolist())):
-        positions = torch.arange(sum(chunks[seat]), device=DEVICE)
+    for batch_slot, own_queries in enumerate(queries.split(lengths.tolist())):
+        positions = torch.arange(sum(chunks[batch_slot]), device=DEVICE)
         stored = randn(len(positions), num_kv_heads, 2, head_dim, dtype=dtype)
-        pages = kv.page_tables[seat, positions // PAGE_TOKENS].long()
+        pages = kv.block_tables[batch_slot, positions // PAGE_TOKENS].long()
         kv.pages[pages, :, :, positions % PAGE_TOKENS] = stored
         expected.append(dense_attention(own_queries, *stored.unbind(2), window))
 
-    first_rows, seats, one = np.cumsum(lengths) - lengths, np.arange(len(chunks)), lengths == 1
+    first_rows, batch_slots, one = (
+        np.cumsum(lengths) - lengths,
+        np.arange(len(chunks)),
+        lengths == 1,
+    )
     height = kernels.prefill_tile_rows(num_heads // num_kv_heads)
-    decode = tiles.decode_tiles(first_rows[one], seats[one], cached[one], num_kv_heads)
+    decode = tiles.decode_tiles(first_rows[one], batch_slots[one], cached[one], num_kv_heads)
     prefill = tiles.prefill_tiles(
-        first_rows[~one], lengths[~one], seats[~one], cached[~one], height
+        first_rows[~one], lengths[~one], batch_slots[~one], cached[~one], height
     )
     assert len(decode) > one.sum()
     arrivals = torch.zeros(len(decode), num_kv_heads, dtype=torch.int32, device=DEVICE)
@@ -97,7 +101,7 @@ def test_kv_beyond_32_bit_offsets():
     ("head_dim", "rotary_dim", "norm_shape", "has_delta"),
     [(32, 32, None, False), (32, 32, (32,), True), (24, 12, (5, 24), True)],
 )
-def test_rope_and_store_matches_its_twin(dtype, head_dim, rotary_dim, norm_shape, has_delta):
+def test_rope_and_store_matches_its_reference(dtype, head_dim, rotary_dim, norm_shape, has_delta):
     num_heads, num_kv_heads = 12, 3
     qkv = randn(5, (num_heads + 2 * num_kv_heads) * head_dim, dtype=dtype)
     delta = torch.randn_like(qkv) if has_delta else None
@@ -107,10 +111,12 @@ def test_rope_and_store_matches_its_twin(dtype, head_dim, rotary_dim, norm_shape
     )
     cos_sin = randn(80, rotary_dim)
     ours = empty_kv([40] * 3, num_kv_heads, head_dim, dtype)
-    theirs = PagedKV(ours.pages.clone(), ours.page_tables)
+    theirs = PagedKV(ours.pages.clone(), ours.block_tables)
 
     queries = gpu.rope_and_store(qkv, delta, norms, cos_sin, places, ours)
-    assert_close(queries[:4], twins.rope_and_store(qkv, delta, norms, cos_sin, places, theirs)[:4])
+    assert_close(
+        queries[:4], reference.rope_and_store(qkv, delta, norms, cos_sin, places, theirs)[:4]
+    )
     assert torch.equal(ours.pages.isnan(), theirs.pages.isnan())
     assert ours.pages.isfinite().sum() == 4 * num_kv_heads * 2 * head_dim
     assert_close(ours.pages.nan_to_num(), theirs.pages.nan_to_num())

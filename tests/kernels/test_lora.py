@@ -1,9 +1,9 @@
-"""Shrink and expand, in Triton and as twins, against a loop in float64."""
+"""Shrink and expand, in Triton and as references, against a loop in float64."""
 
 import pytest
 import torch
 
-from loramux_kernels import twins
+from loramux_kernels import reference
 from loramux_kernels.tiles import END, EXPERT, FIRST_ROW, NUM_ROWS, SLOT, START, LoraTiles
 from tests.kernels.fixtures import (
     DEVICE,
@@ -45,16 +45,16 @@ def expected_delta(x, factors, widths=WIDTHS, entry=ENTRY):
     return torch.cat(slices, dim=1)
 
 
-def run_mix(kernels, mix, dtype, inputs=INPUTS, widths=WIDTHS, num_lanes=None, **paging):
+def run_mix(kernels, mix, dtype, inputs=INPUTS, widths=WIDTHS, num_programs=None, **paging):
     adapters = [random_factors(ranks, dtype, inputs, widths) for _, ranks in mix]
     paged = page_adapters(adapters[1:], ENTRY + 6, dtype, **paging)
     row_slots = [slot for slot, (rows, _) in enumerate(mix) for _ in range(rows)]
-    tiles = lora_work(kernels, row_slots, [max(ranks) for _, ranks in mix], num_lanes)
+    tiles = lora_work(kernels, row_slots, [max(ranks) for _, ranks in mix], num_programs)
     x = randn(len(row_slots), inputs, dtype=dtype)
 
     def run():
-        low = kernels.lora_shrink(x, paged, tiles, ENTRY, len(widths))
-        return kernels.lora_expand(low, paged, tiles, ENTRY, widths)
+        a_output = kernels.lora_shrink(x, paged, tiles, ENTRY, len(widths))
+        return kernels.lora_expand(a_output, paged, tiles, ENTRY, widths)
 
     segments = zip(x.split([rows for rows, _ in mix]), adapters, strict=True)
     assert_close(run(), torch.cat([expected_delta(*segment, widths) for segment in segments]))
@@ -69,8 +69,8 @@ def test_each_row_gets_its_own_adapters_delta(kernels, dtype, mix):
 
 
 @pytest.mark.parametrize("lines_per_page", [1, 2, 64])
-def test_any_page_size_and_fewer_lanes_than_tiles(lines_per_page):
-    run_mix(gpu, MIXES["skewed"], torch.float32, num_lanes=2, lines_per_page=lines_per_page)
+def test_any_page_size_and_fewer_programs_than_tiles(lines_per_page):
+    run_mix(gpu, MIXES["skewed"], torch.float32, num_programs=2, lines_per_page=lines_per_page)
 
 
 @pytest.mark.gpu
@@ -94,9 +94,11 @@ def test_expand_ignores_what_lies_beyond_a_rank(kernels):
     paged = page_adapters([factors], ENTRY + 6, torch.float32)
     tiles = lora_work(kernels, [1, 1], [0, 5])
     x = randn(2, INPUTS)
-    low = kernels.lora_shrink(x, paged, tiles, ENTRY, 3)
-    low[:, :, 0, 3:] = low[:, :, 1] = low[:, :, 2, 5:] = torch.nan
-    assert_close(kernels.lora_expand(low, paged, tiles, ENTRY, WIDTHS), expected_delta(x, factors))
+    a_output = kernels.lora_shrink(x, paged, tiles, ENTRY, 3)
+    a_output[:, :, 0, 3:] = a_output[:, :, 1] = a_output[:, :, 2, 5:] = torch.nan
+    assert_close(
+        kernels.lora_expand(a_output, paged, tiles, ENTRY, WIDTHS), expected_delta(x, factors)
+    )
 
 
 @each_backend
@@ -112,7 +114,7 @@ def test_each_expert_has_its_own_weights_and_factors(kernels, dtype):
     keys = experts * num_slots + slots
     x = randn(len(pairs), INPUTS, dtype=dtype)
 
-    product = kernels.expert_matmul(x, weights, kernels.routed_tiles(keys, num_slots, False, 16, 3))
+    product = kernels.grouped_gemm(x, weights, kernels.routed_tiles(keys, num_slots, False, 16, 3))
     assert_close(product, torch.einsum("ri,roi->ro", x.double(), weights[experts].double()))
 
     paged = page_adapters(adapters[1:], 4 * num_experts, dtype)
@@ -125,9 +127,9 @@ def test_each_expert_has_its_own_weights_and_factors(kernels, dtype):
 
 
 @pytest.mark.parametrize("by_slot", [False, True])
-def test_routed_tiles_match_their_twin_across_blocks(by_slot):
+def test_routed_tiles_match_their_reference_across_blocks(by_slot):
     keys = (torch.rand(2500, device=DEVICE) ** 4 * 40).int().sort().values
-    ours, theirs = (k.routed_tiles(keys, 4, by_slot, 16, 1).used() for k in (gpu, twins))
+    ours, theirs = (k.routed_tiles(keys, 4, by_slot, 16, 1).used() for k in (gpu, reference))
     columns = [FIRST_ROW, NUM_ROWS, EXPERT, START, END] + [SLOT] * by_slot
     assert torch.equal(ours[:, columns], theirs[:, columns])
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from loramux_kernels import twins
+from loramux_kernels import reference
 from loramux_kernels.interface import NO_TOKEN
 from tests.kernels.fixtures import DEVICE, each_backend, each_dtype, gpu, randn
 
@@ -30,7 +30,7 @@ def test_rejection_draws_what_sorting_draws(dtype):
     ] * 3
     logits = randn(len(options), 5000, dtype=dtype) * 2
     tokens = draw(gpu, logits, options)
-    assert tokens.tolist() == draw(twins, logits, options).tolist()
+    assert tokens.tolist() == draw(reference, logits, options).tolist()
     assert (tokens != logits.argmax(1)).sum() > len(options) / 2
 
 
@@ -45,7 +45,7 @@ def test_rejection_draws_what_sorting_draws(dtype):
     ],
 )
 @pytest.mark.parametrize(
-    "kernels", [twins, pytest.param(gpu, marks=pytest.mark.gpu)], ids=["twin", "triton"]
+    "kernels", [reference, pytest.param(gpu, marks=pytest.mark.gpu)], ids=["reference", "triton"]
 )
 def test_draws_follow_the_filtered_distribution(kernels, options, weights):
     num_draws = 40_000

@@ -195,7 +195,7 @@ def test_a_draining_server_finishes_its_streams_and_refuses_others(echo):
     draining.result(60)
 
 
-def test_a_dead_ingress_gives_up_its_seats(echo, monkeypatch):
+def test_a_dead_ingress_gives_up_its_grants(echo, monkeypatch):
     echo.allow_steps(1)
     stream = Stream(echo.client, "base", PROMPT, 10).read(1)
     assert echo.status()["num_requests"] == 1

@@ -92,7 +92,7 @@ def test_a_flooding_tenant_gets_its_share_and_a_light_one_hardly_waits(zoo, tmp_
         assert tokens["triple"] / tokens["flood"] == pytest.approx(3, rel=0.1)
 
 
-def test_a_request_cancelled_before_its_first_token_pays_for_its_prompt_once_seated(zoo, tmp_path):
+def test_a_request_cancelled_before_its_first_token_pays_for_its_prompt_once_granted(zoo, tmp_path):
     tenants = {"a": {"keys": ["a"], "tokens_per_minute": 900}}
     with Server(
         zoo.base("llama"), tmp_path, EchoEngine, max_sequences=1, tenants=tenants

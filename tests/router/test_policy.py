@@ -9,7 +9,7 @@ import pytest
 from benchmarks.routing_simulation import RoundRobin, Simulation, make_arrivals
 from loramux.config import Settings
 from loramux.errors import DeadlineError, OverloadedError
-from loramux.router.admission import Admission
+from loramux.router.admission import AdmissionControl
 from loramux.router.policy import AffinityPolicy
 from loramux.transport.messages import Ticket
 
@@ -41,15 +41,15 @@ def test_the_pool_beats_host_memory_which_beats_nowhere():
 
 
 def test_a_small_burst_at_a_cold_adapter_goes_to_one_replica():
-    assert {seat.replica for seat in send(fleet(4), "a", 10)} == {"0"}
+    assert {grant.replica for grant in send(fleet(4), "a", 10)} == {"0"}
 
 
 def test_a_quiet_fleet_shares_cold_adapters_out():
     policy, homes = fleet(4), Counter()
     for version in range(40):
-        (seat,) = send(policy, str(version))
-        homes[seat.replica] += 1
-        policy.release(seat.id)
+        (grant,) = send(policy, str(version))
+        homes[grant.replica] += 1
+        policy.release(grant.id)
     assert list(homes.values()) == [10] * 4
 
 
@@ -76,29 +76,29 @@ def test_a_hot_adapter_spreads_and_shrinks_back():
 
 
 def test_no_batch_has_room_while_a_ticket_waits():
-    policy, seats, rng = fleet(3, max_sequences=8), [], random.Random(1)
+    policy, grants, rng = fleet(3, max_sequences=8), [], random.Random(1)
     waited = 0
     for _ in range(3000):
-        if seats and rng.random() < (0.3 if len(policy.queue) < 5 else 0.7):
-            policy.release(seats.pop(rng.randrange(len(seats))).id)
-            seats += policy.dispatch()
+        if grants and rng.random() < (0.3 if len(policy.queue) < 5 else 0.7):
+            policy.release(grants.pop(rng.randrange(len(grants))).id)
+            grants += policy.dispatch()
         else:
-            seats += send(policy, str(int(rng.paretovariate(1))), prefix_keys=(rng.randrange(5),))
-        loads = [replica.num_seated for replica in policy.replicas.values()]
-        assert sum(loads) == len(seats) and max(loads) <= policy.seats_per_replica
+            grants += send(policy, str(int(rng.paretovariate(1))), prefix_keys=(rng.randrange(5),))
+        loads = [replica.num_granted for replica in policy.replicas.values()]
+        assert sum(loads) == len(grants) and max(loads) <= policy.grants_per_replica
         assert not policy.queue or min(loads) >= 8
         waited += bool(policy.queue)
     assert waited > 500
 
 
 def drain(policy, running, count):
-    """End the oldest sequence `count` times, and return who got the seats."""
-    seated = []
+    """End the oldest sequence `count` times, and return who got the grants."""
+    granted = []
     for _ in range(count):
         policy.release(running.popleft().id)
-        seated += (new := policy.dispatch())
+        granted += (new := policy.dispatch())
         running.extend(new)
-    return [seat.ticket for seat in seated]
+    return [grant.ticket for grant in granted]
 
 
 def test_a_flood_holds_another_adapter_up_for_one_turn_only():
@@ -156,7 +156,7 @@ class Clock:
 
 def test_the_queue_is_bounded_for_each_tenant_but_not_for_failovers():
     policy = fleet(0)
-    admission = Admission(Settings.parse({"max_queued_requests": 3}), policy.queue, Clock())
+    admission = AdmissionControl(Settings.parse({"max_queued_requests": 3}), policy.queue, Clock())
     send(policy, None, 3)
     with pytest.raises(OverloadedError, match="queue is full"):
         admission.admit_ticket(ticket(None))
@@ -166,7 +166,7 @@ def test_the_queue_is_bounded_for_each_tenant_but_not_for_failovers():
 
 def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once():
     policy, clock = fleet(0), Clock()
-    admission = Admission(Settings.parse({}), policy.queue, clock)
+    admission = AdmissionControl(Settings.parse({}), policy.queue, clock)
     send(policy, "busy", 1000)
     for _ in range(100):
         clock.now += 0.1
@@ -178,7 +178,7 @@ def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once():
 
 def test_a_token_quota_refills_at_its_rate():
     clock, tenants = Clock(), {"a": {"tokens_per_minute": 600}}
-    admission = Admission(Settings.parse({"tenants": tenants}), fleet(0).queue, clock)
+    admission = AdmissionControl(Settings.parse({"tenants": tenants}), fleet(0).queue, clock)
     admission.admit_ticket(ticket(None, "a", expected_tokens=100))
     admission.spend("a", 700)
     with pytest.raises(OverloadedError) as refusal:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from loramux.engine.worker.sampler import noise_keys
-from loramux_kernels.twins.sampling import sample
+from loramux_kernels.reference.sampling import sample
 from tests.soak.adapters import make_files, write_files
 from tests.zoo import load_base
 

@@ -22,7 +22,7 @@ from loramux.engine.scheduling.prefix_cache import PrefixCache
 from loramux.engine.scheduling.scheduler import Scheduler, SchedulerLimits, Step
 from loramux.engine.scheduling.sequence import Sequence, check_token_ids
 from loramux.engine.worker import sizing
-from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_slots
+from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.engine.worker.runner import PendingResult
 from loramux.errors import RequestError
 from loramux.models.description import ModelDescription
@@ -46,20 +46,20 @@ class Engine:
         self.overlaps = self.device.type == "cuda"
         """Whether to launch a step before reading the last. A CPU would only answer later."""
 
-        num_seats = sizing.count_seats(settings)
+        max_sequences = sizing.count_batch_slots(settings)
         self._counters = EngineCounters()
         self._pool = PagePool(self.limits.num_pages)
         self._prefixes = PrefixCache(self._pool)
         self._adapters = AdapterManager(
             shards,
             self._pool,
-            count_slots(num_seats),
+            count_adapter_slots(max_sequences),
             sizing.choose_host_cache_bytes(settings, self.device),
             self._counters,
             on_forgotten=self._prefixes.forget,
         )
         limits = SchedulerLimits(
-            num_seats=num_seats,
+            max_sequences=max_sequences,
             max_batch_tokens=settings.max_batch_tokens,
             page_tokens=PAGE_TOKENS,
             max_adapter_pages=min(MAX_ADAPTER_PAGES, self.limits.num_pages),
@@ -171,7 +171,7 @@ class Engine:
     @staticmethod
     def _grammar_masks(step: Step) -> dict[int, Ints]:
         return {
-            chunk.seat: sequence.constraint.mask()
+            chunk.batch_slot: sequence.constraint.mask()
             for chunk, sequence in zip(step.plan.chunks, step.sequences, strict=True)
             if sequence.constraint and chunk.samples and not sequence.finished
         }

@@ -185,7 +185,7 @@ class Generation:
 
         # Limits judge a request's first ticket only, or a large request might never get in whole.
         ticket, usage = _ticket(request, left_s, admitted=bool(index or attempt)), Usage()
-        async with self._router.seat(ticket, usage) as replica:
+        async with self._router.grant(ticket, usage) as replica:
             try:
                 await self._engine(replica).generate(request, receive)
             except ReplicaLostError:

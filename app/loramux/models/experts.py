@@ -10,7 +10,7 @@ from loramux.models.layers import Adaptable, Linear, Parts, Projected
 from loramux.models.layout import LayerLayout, Projection
 from loramux_kernels.tiles import LoraTiles, Tiles
 
-_LORA_LANES = 256
+_LORA_PROGRAMS = 256
 
 
 class _ExpertLinear(Adaptable):
@@ -23,9 +23,9 @@ class _ExpertLinear(Adaptable):
 
     def __call__(self, x: Tensor, tiles: Tiles, adapters: AdapterBatch | None) -> Projected:
         if adapters is None:
-            return Projected(self._kernels.expert_matmul(x, self._weights, tiles))
+            return Projected(self._kernels.grouped_gemm(x, self._weights, tiles))
         delta = self.start_delta(x, adapters)
-        return self.finish(self._kernels.expert_matmul(x, self._weights, tiles), delta)
+        return self.finish(self._kernels.grouped_gemm(x, self._weights, tiles), delta)
 
 
 class MixtureOfExperts:
@@ -67,12 +67,12 @@ class MixtureOfExperts:
     def _expert_tiles(self, keys: Tensor, num_slots: int) -> Tiles:
         num_experts = self._spec.num_experts
         height = 16 if len(keys) <= 16 * num_experts else 64
-        num_lanes = num_experts + len(keys) // height
-        return self._kernels.routed_tiles(keys, num_slots, False, height, num_lanes)
+        num_programs = num_experts + len(keys) // height
+        return self._kernels.routed_tiles(keys, num_slots, False, height, num_programs)
 
     def _regroup(self, adapters: AdapterBatch, keys: Tensor, num_slots: int) -> AdapterBatch:
         """The LoRA work of the copied rows. Experts have no vectors, so only tiles matter."""
         height = adapters.tiles.expand.max_rows
-        tiles = self._kernels.routed_tiles(keys, num_slots, True, height, _LORA_LANES)
+        tiles = self._kernels.routed_tiles(keys, num_slots, True, height, _LORA_PROGRAMS)
         work = LoraTiles(tiles, tiles, adapters.tiles.max_lora_rank)
         return dataclasses.replace(adapters, tiles=work)

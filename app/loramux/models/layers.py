@@ -78,17 +78,17 @@ class Adaptable:
 
     def _delta(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
         paged, tiles, entry = adapters.paged, adapters.tiles, self.projection.entry
-        low = self._kernels.lora_shrink(x, paged, tiles, entry, len(self._lora_widths))
+        a_output = self._kernels.lora_shrink(x, paged, tiles, entry, len(self._lora_widths))
         if self.projection.shards_lora:
-            low = self._join_shards(low.sum(0))[None]
-        return self._kernels.lora_expand(low, paged, tiles, entry, self._lora_widths)
+            a_output = self._join_shards(a_output.sum(0))[None]
+        return self._kernels.lora_expand(a_output, paged, tiles, entry, self._lora_widths)
 
-    def _join_shards(self, low: Tensor) -> Tensor:
+    def _join_shards(self, a_output: Tensor) -> Tensor:
         """Complete A @ x, [rows, slices, ranks], from the part that each shard computed."""
         if self.projection.split is Split.ROW:
-            return self._parallel.all_reduce(low)
-        max_lora_rank = low.shape[2]
-        dealt = self._parallel.all_gather(low[..., : -(-max_lora_rank // self._parallel.size)])
+            return self._parallel.all_reduce(a_output)
+        max_lora_rank = a_output.shape[2]
+        dealt = self._parallel.all_gather(a_output[..., : -(-max_lora_rank // self._parallel.size)])
         return dealt.permute(1, 2, 3, 0).flatten(2)[..., :max_lora_rank].contiguous()
 
 

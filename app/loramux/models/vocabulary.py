@@ -62,9 +62,11 @@ class Embedding:
         ranks = torch.arange(adapters.tiles.max_lora_rank, device=token_ids.device)
         lines = first_lines + ranks * paged.lines_per_row(spec.vocab_size)
         lines = torch.where(ranks < lora_ranks, lines + columns // paged.line_width, 0)
-        low = paged.lines[paged.locate(slots, lines), columns % paged.line_width].float()
+        a_output = paged.lines[paged.locate(slots, lines), columns % paged.line_width].float()
         widths = (spec.hidden_size,)
-        return self._kernels.lora_expand(low[None, :, None], paged, adapters.tiles, entry, widths)
+        return self._kernels.lora_expand(
+            a_output[None, :, None], paged, adapters.tiles, entry, widths
+        )
 
 
 class Head:

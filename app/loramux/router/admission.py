@@ -12,7 +12,7 @@ _NO_LIMITS = TenantSettings.model_validate({})
 _PACE_SAMPLES = 64
 
 
-class Admission:
+class AdmissionControl:
     """Raises `OverloadedError` or `DeadlineError` for what should be turned away."""
 
     def __init__(self, settings: Settings, queue: FairQueue, clock: Callable[[], float]) -> None:

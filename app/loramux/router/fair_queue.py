@@ -1,4 +1,4 @@
-"""The order in which waiting sequences get seats: by tenant, then by adapter, then by age."""
+"""The order in which waiting sequences get grants: by tenant, then by adapter, then by age."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -8,11 +8,11 @@ from itertools import islice
 from loramux.transport.messages import Ticket
 
 LOOKAHEAD_GROUPS = 64
-"""How many of a tenant's adapters may be passed over in search of one that has a free seat."""
+"""How many of a tenant's adapters may be passed over in search of one whose replica has room."""
 
 
 @dataclass
-class _Group:
+class _AdapterTickets:
     """One tenant's tickets for one version, oldest first."""
 
     tickets: OrderedDict[str, Ticket] = field(default_factory=OrderedDict)
@@ -22,7 +22,7 @@ class _Group:
 @dataclass
 class _Tenant:
     weight: float
-    groups: OrderedDict[str | None, _Group] = field(default_factory=OrderedDict)
+    groups: OrderedDict[str | None, _AdapterTickets] = field(default_factory=OrderedDict)
     num_tickets: int = 0
     service: float = 0.0
     """Tokens received, divided by the weight. The tenant with the least goes next."""
@@ -55,7 +55,7 @@ class FairQueue:
             # Idleness earns no credit, or a returning tenant would shut out all the others.
             tenant.service = max(tenant.service, self._last_service)
             self._waiting[ticket.tenant] = tenant
-        group = tenant.groups.setdefault(ticket.version, _Group())
+        group = tenant.groups.setdefault(ticket.version, _AdapterTickets())
         group.tickets[ticket.id] = self._tickets[ticket.id] = ticket
         tenant.num_tickets += 1
 
@@ -79,7 +79,7 @@ class FairQueue:
                 yield next(iter(group.tickets.values()))
 
     def take(self, ticket: Ticket) -> None:
-        """Remove a candidate that has got its seat, and charge its tenant."""
+        """Remove a candidate that has got its grant, and charge its tenant."""
         self._last_service = min(tenant.service for tenant in self._waiting.values())
         tenant = self._waiting[ticket.tenant]
         group = tenant.groups[ticket.version]

@@ -1,4 +1,4 @@
-"""The replicas as the router last heard of them, and which of them may be given seats."""
+"""The replicas as the router last heard of them, and which of them may be given grants."""
 
 import dataclasses
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class Fleet:
         load.host_versions = report.status.host_versions
 
     def suspend(self, name: str) -> None:
-        """Give `name` no more seats until it shows that it is alive."""
+        """Give `name` no more grants until it shows that it is alive."""
         if member := self.members.get(name):
             member.state, member.tokens_per_s = "lost", 0.0
             member.barred_until = self._clock() + SUSPENSION_S
@@ -66,7 +66,7 @@ class Fleet:
         self.members.pop(name, None)
         load = self._policy.replica(name)
         load.accepting = False
-        if not load.num_seated:
+        if not load.num_granted:
             del self._policy.replicas[name]
 
     def drop_silent(self) -> None:

@@ -40,7 +40,7 @@ class Metrics(Collector):
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"loramux_{name}", meaning, labels, registry=registry)
 
-        self.queue_time = histogram("queue", "Wait for a seat on a replica", _WAIT_BUCKETS_S)
+        self.queue_time = histogram("queue", "Wait for a grant on a replica", _WAIT_BUCKETS_S)
         self._first_token = histogram(
             "time_to_first_token", "From a request's arrival to its first token", _WAIT_BUCKETS_S
         )

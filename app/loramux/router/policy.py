@@ -6,10 +6,10 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from loramux.router.fair_queue import FairQueue
-from loramux.transport.messages import Seat, Ticket
+from loramux.transport.messages import Grant, Ticket
 
 # What it costs to send a sequence to a replica, on top of that replica's load, as fractions of its
-# spare seats. They add up to 1, so a replica whose batch has room always beats a full one: no
+# spare grants. They add up to 1, so a replica whose batch has room always beats a full one: no
 # affinity leaves a GPU idle while requests wait. benchmarks/routing_simulation.py tries them.
 NEW_IN_BATCH_COST = 0.35
 """Every step reads each adapter in the batch once, however many sequences share it."""
@@ -26,8 +26,8 @@ class ReplicaLoad:
 
     name: str
     accepting: bool = False
-    num_seated: int = 0
-    seated_versions: Counter[str | None] = field(default_factory=Counter)
+    num_granted: int = 0
+    granted_versions: Counter[str | None] = field(default_factory=Counter)
     pool_versions: set[str] = field(default_factory=set)
     host_versions: Set[str] = frozenset()
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
@@ -37,20 +37,20 @@ class ReplicaLoad:
 
 
 class AffinityPolicy:
-    """Seats each sequence where its adapter already is, unless that replica is too much busier.
+    """Sends each sequence where its adapter already is, unless that replica is too much busier.
 
     A hot adapter spreads because its replica fills up. It shrinks back because a sequence costs
     least where most others share its adapter.
     """
 
     def __init__(self, max_sequences: int, weights: Mapping[str, float]) -> None:
-        # Seats beyond the batch: these sequences wait in the engine, so that a place that comes
+        # Grants beyond the batch: these sequences wait in the engine, so that a place that comes
         # free is filled on the next step and not after a round trip through the router.
-        self.spare_seats = max(1, max_sequences // 4)
-        self.seats_per_replica = max_sequences + self.spare_seats
+        self.spare_grants = max(1, max_sequences // 4)
+        self.grants_per_replica = max_sequences + self.spare_grants
         self.queue = FairQueue(weights, max_turn=max_sequences)
         self.replicas: dict[str, ReplicaLoad] = {}
-        self.seats: dict[str, Seat] = {}
+        self.grants: dict[str, Grant] = {}
         self._loads = itertools.count(1)
 
     def replica(self, name: str) -> ReplicaLoad:
@@ -59,37 +59,37 @@ class AffinityPolicy:
             self.replicas[name] = ReplicaLoad(name)
         return self.replicas[name]
 
-    def dispatch(self) -> list[Seat]:
-        """Seat as many waiting tickets as possible."""
+    def dispatch(self) -> list[Grant]:
+        """Answer as many waiting tickets as the replicas have room for."""
         accepting = [replica for replica in self.replicas.values() if replica.accepting]
-        num_free = sum(max(0, self.seats_per_replica - each.num_seated) for each in accepting)
+        num_free = sum(max(0, self.grants_per_replica - each.num_granted) for each in accepting)
         waiting_for_their_replica: set[str] = set()
-        seats: list[Seat] = []
-        while len(seats) < num_free:
+        grants: list[Grant] = []
+        while len(grants) < num_free:
             for ticket in self.queue.candidates():
                 if ticket.id not in waiting_for_their_replica:
                     replica = self.choose(ticket, accepting)
-                    if replica.num_seated < self.seats_per_replica:
+                    if replica.num_granted < self.grants_per_replica:
                         break
                     waiting_for_their_replica.add(ticket.id)
             else:
                 break
             self.queue.take(ticket)
-            seats.append(Seat(ticket, replica.name))
-            self.occupy(seats[-1])
-        return seats
+            grants.append(Grant(ticket, replica.name))
+            self.occupy(grants[-1])
+        return grants
 
     def choose(self, ticket: Ticket, replicas: list[ReplicaLoad]) -> ReplicaLoad:
         """The best replica for `ticket`, which may be a full one that is worth waiting for."""
         # Among equals cold adapters go round, or a quiet fleet would use one replica's memory only.
-        spare = self.spare_seats
-        return min(replicas, key=lambda r: (r.num_seated + spare * _cost(ticket, r), r.last_load))
+        spare = self.spare_grants
+        return min(replicas, key=lambda r: (r.num_granted + spare * _cost(ticket, r), r.last_load))
 
-    def occupy(self, seat: Seat) -> None:
-        ticket, replica = seat.ticket, self.replica(seat.replica)
-        self.seats[ticket.id] = seat
-        replica.num_seated += 1
-        replica.seated_versions[ticket.version] += 1
+    def occupy(self, grant: Grant) -> None:
+        ticket, replica = grant.ticket, self.replica(grant.replica)
+        self.grants[ticket.id] = grant
+        replica.num_granted += 1
+        replica.granted_versions[ticket.version] += 1
         if ticket.version is not None and ticket.version not in replica.pool_versions:
             replica.pool_versions.add(ticket.version)  # as its next report will say
             replica.last_load = next(self._loads)
@@ -99,26 +99,26 @@ class AffinityPolicy:
         while len(replica.prefixes) > MAX_REMEMBERED_PREFIXES:
             replica.prefixes.popitem(last=False)
 
-    def release(self, ticket_id: str, used_tokens: int | None = None) -> Seat | None:
-        """Forget a ticket, waiting or seated. Returns the seat that it had."""
+    def release(self, ticket_id: str, used_tokens: int | None = None) -> Grant | None:
+        """Forget a ticket, waiting or granted. Returns the grant that it had."""
         self.queue.discard(ticket_id)
-        seat = self.seats.pop(ticket_id, None)
-        if seat is None:
+        grant = self.grants.pop(ticket_id, None)
+        if grant is None:
             return None
-        ticket, replica = seat.ticket, self.replicas[seat.replica]
-        replica.num_seated -= 1
-        replica.seated_versions[ticket.version] -= 1
-        if not replica.seated_versions[ticket.version]:
-            del replica.seated_versions[ticket.version]
+        ticket, replica = grant.ticket, self.replicas[grant.replica]
+        replica.num_granted -= 1
+        replica.granted_versions[ticket.version] -= 1
+        if not replica.granted_versions[ticket.version]:
+            del replica.granted_versions[ticket.version]
         if used_tokens is not None:
             self.queue.charge(ticket.tenant, used_tokens - ticket.expected_tokens)
-        return seat
+        return grant
 
 
 def _cost(ticket: Ticket, replica: ReplicaLoad) -> float:
     cost = 0.0
     if (version := ticket.version) is not None:
-        num_sharing = replica.seated_versions.get(version, 0)
+        num_sharing = replica.granted_versions.get(version, 0)
         cost += NEW_IN_BATCH_COST / (1 + num_sharing)
         if not num_sharing and version not in replica.pool_versions:
             cost += UPLOAD_COST if version in replica.host_versions else READ_COST

@@ -95,8 +95,8 @@ class Router:
             obsolete=frozenset(
                 each for each in resident if not self._names.refers_to(each) and each not in leased
             ),
-            num_seated=self._policy.replica(replica).num_seated,
-            fleet_demand=len(self._policy.seats) + len(self._policy.queue),
+            num_granted=self._policy.replica(replica).num_granted,
+            fleet_demand=len(self._policy.grants) + len(self._policy.queue),
         )
 
     # Called by ingresses, for the admin routes.

@@ -1,4 +1,4 @@
-"""The leases and seats of every ingress: the router's half of what `RouterClient` says."""
+"""The leases and grants of every ingress: the router's half of what `RouterClient` says."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from loramux.adapters.registry.registry import Registry
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
 from loramux.errors import LoramuxError, UnavailableError
-from loramux.router.admission import Admission
+from loramux.router.admission import AdmissionControl
 from loramux.router.fleet import Fleet
 from loramux.router.metrics import Metrics
 from loramux.router.policy import AffinityPolicy
@@ -19,11 +19,11 @@ from loramux.transport.messages import (
     SILENCE_LIMIT_S,
     Acquire,
     Answer,
+    Grant,
     Lease,
     Message,
     Refusal,
     Release,
-    Seat,
     Ticket,
     Usage,
 )
@@ -55,7 +55,7 @@ class Sessions:
         self.leased_versions: Counter[str] = Counter()
         self.closed = False
         """Set when the server begins to stop: running requests go on, new ones are refused."""
-        self.admission = Admission(settings, policy.queue, clock)
+        self.admission = AdmissionControl(settings, policy.queue, clock)
         self._settings, self._registry, self._policy = settings, registry, policy
         self._fleet, self._metrics, self._tasks, self._clock = fleet, metrics, tasks, clock
         self._sessions: dict[str, _Session] = {}
@@ -89,10 +89,10 @@ class Sessions:
         return bool(session.answers)
 
     def dispatch(self) -> None:
-        for seat in self._policy.dispatch():
-            session, queued_at = self._queued.pop(seat.id)
+        for grant in self._policy.dispatch():
+            session, queued_at = self._queued.pop(grant.id)
             self._metrics.queue_time.observe(self._clock() - queued_at)
-            session.answer(seat)
+            session.answer(grant)
 
     def drop_silent(self) -> None:
         for ingress, session in list(self._sessions.items()):
@@ -124,7 +124,7 @@ class Sessions:
                 session.holdings[message.id] = message
                 self._queued[message.id] = session, self._clock()
                 self._policy.queue.add(message)
-            case Seat(ticket):
+            case Grant(ticket):
                 self.admission.spend(ticket.tenant, ticket.expected_tokens)
                 self._policy.queue.charge(ticket.tenant, ticket.expected_tokens)
                 session.holdings[ticket.id] = ticket
@@ -174,11 +174,11 @@ class Sessions:
         used_tokens = usage.prompt_tokens + usage.generated_tokens
         self._queued.pop(ticket.id, None)
         self.admission.spend(ticket.tenant, used_tokens - ticket.expected_tokens)
-        if seat := self._policy.release(ticket.id, used_tokens):
+        if grant := self._policy.release(ticket.id, used_tokens):
             self.admission.note_finished()
             self._metrics.record(ticket.tenant, usage)
             if usage.replica_lost:
-                self._fleet.suspend(seat.replica)
+                self._fleet.suspend(grant.replica)
 
     def _drop(self, ingress: str) -> None:
         if session := self._sessions.pop(ingress, None):

@@ -1,7 +1,7 @@
 """What ingresses and replicas say to the router, and what it answers. Everything here pickles.
 
 A request takes a *lease*, which turns a name into a version and keeps that version's files. Each
-of its sequences then queues with a *ticket* for a seat on a replica.
+of its sequences then queues with a *ticket* for a *grant*: the right to run on one replica.
 """
 
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class Lease(NamedTuple):
 
 
 class Ticket(NamedTuple):
-    """Ask for a seat. Answered by `Seat` or `Refusal`."""
+    """Ask for a grant. Answered by `Grant` or `Refusal`."""
 
     id: str
     tenant: str
@@ -53,8 +53,8 @@ class Ticket(NamedTuple):
     """Its request is judged by another ticket, so no limit turns this one away."""
 
 
-class Seat(NamedTuple):
-    """Sent back to a restarted router, it says that the seat is still taken."""
+class Grant(NamedTuple):
+    """Sent back to a restarted router, it says that the grant is still taken."""
 
     ticket: Ticket
     replica: str
@@ -81,14 +81,14 @@ class Usage:
 
 
 class Release(NamedTuple):
-    """Give back a lease or a seat, or stop waiting for one."""
+    """Give back a lease or a grant, or stop waiting for one."""
 
     id: str
     usage: Usage | None = None
 
 
-Message = Acquire | Lease | Ticket | Seat | Release
-Answer = Lease | Seat | Refusal
+Message = Acquire | Lease | Ticket | Grant | Release
+Answer = Lease | Grant | Refusal
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ class Directive:
 
     pinned: frozenset[AdapterRef] = field(default_factory=frozenset)
     obsolete: frozenset[str] = field(default_factory=frozenset)
-    num_seated: int = 0
-    """Seats given out on this replica, whether or not their requests have reached it."""
+    num_granted: int = 0
+    """Grants given out on this replica, whether or not their requests have reached it."""
     fleet_demand: int = 0
-    """Sequences seated or queued in the whole fleet."""
+    """Sequences granted or queued in the whole fleet."""
 
 
 class RouterCalls(Protocol):

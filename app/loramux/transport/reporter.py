@@ -43,7 +43,11 @@ class Reporter:
                 async with asyncio.timeout(LONG_POLL_S):
                     directive = await self._router.report(self._replica, report, draining)
                 self.fleet_demand = directive.fleet_demand
-            if draining and not report.num_undelivered and not (directive and directive.num_seated):
+            if (
+                draining
+                and not report.num_undelivered
+                and not (directive and directive.num_granted)
+            ):
                 return
             is_idle = not (draining or report.num_undelivered or self.fleet_demand)
             await asyncio.sleep(interval_s * (IDLE_SLOWDOWN if is_idle else 1))

@@ -12,12 +12,12 @@ from loramux.transport.messages import (
     MAX_OUTAGE_S,
     Acquire,
     Answer,
+    Grant,
     Lease,
     Message,
     Refusal,
     Release,
     RouterCalls,
-    Seat,
     Ticket,
     Usage,
 )
@@ -60,12 +60,12 @@ class RouterClient:
             self._release(Release(question.id))
 
     @contextlib.asynccontextmanager
-    async def seat(self, ticket: Ticket, usage: Usage) -> AsyncIterator[str]:
-        """Wait for a seat and give its replica's name. `usage` is reported as it is at the end."""
+    async def grant(self, ticket: Ticket, usage: Usage) -> AsyncIterator[str]:
+        """Wait for a grant and give its replica's name. `usage` is reported as it is at the end."""
         try:
-            seat = await self._ask(ticket)
-            assert isinstance(seat, Seat)
-            yield seat.replica
+            grant = await self._ask(ticket)
+            assert isinstance(grant, Grant)
+            yield grant.replica
         finally:
             self._release(Release(ticket.id, usage))
 

@@ -7,11 +7,11 @@ one batch of each kind has run. Offsets into the pool are 64-bit.
 from loramux_kernels.gpu.adapter_rows import adapter_rows
 from loramux_kernels.gpu.attention import attention, prefill_tile_rows
 from loramux_kernels.gpu.elementwise import add_rms_norm, silu_and_multiply
-from loramux_kernels.gpu.experts import expert_matmul, routed_tiles
-from loramux_kernels.gpu.linear import linear
-from loramux_kernels.gpu.lora import lora_expand, lora_shrink, lora_tile_rows
+from loramux_kernels.gpu.experts import grouped_gemm, routed_tiles
+from loramux_kernels.gpu.gemm import linear
 from loramux_kernels.gpu.rope import rope_and_store
 from loramux_kernels.gpu.sampling import sample
+from loramux_kernels.gpu.sgmv import lora_expand, lora_shrink, lora_tile_rows
 
 CAPTURABLE = True
 
@@ -20,7 +20,7 @@ __all__ = [
     "adapter_rows",
     "add_rms_norm",
     "attention",
-    "expert_matmul",
+    "grouped_gemm",
     "linear",
     "lora_expand",
     "lora_shrink",

@@ -22,12 +22,12 @@ from loramux_kernels.interface import AttentionTiles
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import Tiles
 
-SEAT = tl.constexpr(columns.SEAT)
+BATCH_SLOT = tl.constexpr(columns.BATCH_SLOT)
 FIRST_POSITION = tl.constexpr(columns.FIRST_POSITION)
 FIRST_KEY = tl.constexpr(columns.FIRST_KEY)
 END_KEY = tl.constexpr(columns.END_KEY)
-FIRST_PART = tl.constexpr(columns.FIRST_PART)
-NUM_PARTS = tl.constexpr(columns.NUM_PARTS)
+FIRST_SPLIT = tl.constexpr(columns.FIRST_SPLIT)
+NUM_SPLITS = tl.constexpr(columns.NUM_SPLITS)
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 LOWEST_SCORE = tl.constexpr(-1e30)
@@ -62,32 +62,32 @@ def _prefill_shape(device: torch.device) -> _Shape:
 
 
 @triton.jit
-def _merge_parts(
-    parts_ptr: tl.tensor,
-    num_parts: tl.tensor,
+def _merge_splits(
+    splits_ptr: tl.tensor,
+    num_splits: tl.tensor,
     stored: tl.tensor,
-    PART_STRIDE: tl.constexpr,
+    SPLIT_STRIDE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Combine, in order, the running sums that the parts of one sequence left in memory."""
-    query_ptrs = parts_ptr + tl.arange(0, BLOCK_QUERIES) * (BLOCK_DIM + 16)
-    largest = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
-    mass = tl.zeros((BLOCK_QUERIES,), tl.float32)
+    """Combine, in order, the running sums that the splits of one sequence left in memory."""
+    query_ptrs = splits_ptr + tl.arange(0, BLOCK_QUERIES) * (BLOCK_DIM + 16)
+    row_max = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
+    row_sum = tl.zeros((BLOCK_QUERIES,), tl.float32)
     total = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
-    for part in range(num_parts):
+    for split in range(num_splits):
         # ".cg" reads past this multiprocessor's cache, which knows nothing of the others' writes.
-        ptrs = query_ptrs + part * PART_STRIDE
+        ptrs = query_ptrs + split * SPLIT_STRIDE
         total_ptrs = ptrs[:, None] + tl.arange(0, BLOCK_DIM)[None, :]
-        part_total = tl.load(total_ptrs, mask=stored[:, None], other=0.0, cache_modifier=".cg")
-        part_largest = tl.load(ptrs + BLOCK_DIM, mask=stored, other=0.0, cache_modifier=".cg")
-        part_mass = tl.load(ptrs + BLOCK_DIM + 1, mask=stored, other=1.0, cache_modifier=".cg")
-        new_largest = tl.maximum(largest, part_largest)
-        kept, added = tl.exp2(largest - new_largest), tl.exp2(part_largest - new_largest)
-        mass = mass * kept + part_mass * added
-        total = total * kept[:, None] + part_total * added[:, None]
-        largest = new_largest
-    return total, mass
+        split_total = tl.load(total_ptrs, mask=stored[:, None], other=0.0, cache_modifier=".cg")
+        split_row_max = tl.load(ptrs + BLOCK_DIM, mask=stored, other=0.0, cache_modifier=".cg")
+        split_row_sum = tl.load(ptrs + BLOCK_DIM + 1, mask=stored, other=1.0, cache_modifier=".cg")
+        new_row_max = tl.maximum(row_max, split_row_max)
+        kept, added = tl.exp2(row_max - new_row_max), tl.exp2(split_row_max - new_row_max)
+        row_sum = row_sum * kept + split_row_sum * added
+        total = total * kept[:, None] + split_total * added[:, None]
+        row_max = new_row_max
+    return total, row_sum
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -95,10 +95,10 @@ def _attention_kernel(
     queries_ptr: tl.tensor,
     out_ptr: tl.tensor,
     kv_ptr: tl.tensor,
-    page_tables_ptr: tl.tensor,
+    block_tables_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     count_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
+    splits_ptr: tl.tensor,
     arrivals_ptr: tl.tensor,
     table_stride: tl.tensor,
     scale_log2: tl.tensor,
@@ -112,7 +112,7 @@ def _attention_kernel(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One program: one KV head, for each tile of its lane. Query i is head i % GROUP of a token."""
+    """One program: one KV head of some tiles. Query i is head i % GROUP of token i // GROUP."""
     kv_head = tl.program_id(0)
     queries = tl.arange(0, BLOCK_QUERIES)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
@@ -120,7 +120,7 @@ def _attention_kernel(
 
     for tile in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
         tile_ptr = tiles_ptr + tile * TILE_COLUMNS
-        table_ptr = page_tables_ptr + tl.load(tile_ptr + SEAT).to(tl.int64) * table_stride
+        table_ptr = block_tables_ptr + tl.load(tile_ptr + BATCH_SLOT).to(tl.int64) * table_stride
         first_position = tl.load(tile_ptr + FIRST_POSITION)
         first_key, end_key = tl.load(tile_ptr + FIRST_KEY), tl.load(tile_ptr + END_KEY)
         if WINDOW:
@@ -132,8 +132,8 @@ def _attention_kernel(
         offsets, inside = heads[:, None] * HEAD_DIM + dims, in_tile[:, None] & (dims < HEAD_DIM)
         q = tl.load(queries_ptr + offsets, mask=inside, other=0.0)
 
-        largest = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
-        mass = tl.zeros((BLOCK_QUERIES,), tl.float32)
+        row_max = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
+        row_sum = tl.zeros((BLOCK_QUERIES,), tl.float32)
         total = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
         for start in range(first_key, end_key, BLOCK_KEYS):
             keys = start + tl.arange(0, BLOCK_KEYS)
@@ -150,36 +150,36 @@ def _attention_kernel(
                 visible &= keys[None, :] > positions - WINDOW
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
             scores = tl.where(visible, scores, float("-inf"))
-            new_largest = tl.maximum(largest, tl.max(scores, axis=1))
-            weights, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
-            mass = mass * kept + tl.sum(weights, axis=1)
+            new_row_max = tl.maximum(row_max, tl.max(scores, axis=1))
+            weights, kept = tl.exp2(scores - new_row_max[:, None]), tl.exp2(row_max - new_row_max)
+            row_sum = row_sum * kept + tl.sum(weights, axis=1)
             total = tl.dot(weights.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
-            largest = new_largest
+            row_max = new_row_max
 
-        num_parts = 1 if parts_ptr is None else tl.load(tile_ptr + NUM_PARTS)
-        if num_parts == 1:
-            tl.store(out_ptr + offsets, (total / mass[:, None]).to(q.dtype), mask=inside)
-        elif parts_ptr is not None:
-            # Each part leaves its sums, and the last to arrive merges them, which saves a launch.
+        num_splits = 1 if splits_ptr is None else tl.load(tile_ptr + NUM_SPLITS)
+        if num_splits == 1:
+            tl.store(out_ptr + offsets, (total / row_sum[:, None]).to(q.dtype), mask=inside)
+        elif splits_ptr is not None:
+            # Each split leaves its sums, and the last to arrive merges them, which saves a launch.
             HEAD_STRIDE: tl.constexpr = GROUP * (BLOCK_DIM + 16)
-            query_ptrs = parts_ptr + (tile * NUM_KV_HEADS + kv_head) * HEAD_STRIDE
+            query_ptrs = splits_ptr + (tile * NUM_KV_HEADS + kv_head) * HEAD_STRIDE
             query_ptrs += queries * (BLOCK_DIM + 16)
             tl.store(query_ptrs[:, None] + dims, total, mask=in_tile[:, None])
-            tl.store(query_ptrs + BLOCK_DIM, largest, mask=in_tile)
-            tl.store(query_ptrs + BLOCK_DIM + 1, mass, mask=in_tile)
+            tl.store(query_ptrs + BLOCK_DIM, row_max, mask=in_tile)
+            tl.store(query_ptrs + BLOCK_DIM + 1, row_sum, mask=in_tile)
             tl.debug_barrier()
-            first_part = tl.load(tile_ptr + FIRST_PART) * NUM_KV_HEADS + kv_head
-            if tl.atomic_add(arrivals_ptr + first_part, 1, sem="acq_rel") == num_parts - 1:
-                tl.store(arrivals_ptr + first_part, 0)
-                merged, merged_mass = _merge_parts(
-                    parts_ptr + first_part * HEAD_STRIDE,
-                    num_parts,
+            first_split = tl.load(tile_ptr + FIRST_SPLIT) * NUM_KV_HEADS + kv_head
+            if tl.atomic_add(arrivals_ptr + first_split, 1, sem="acq_rel") == num_splits - 1:
+                tl.store(arrivals_ptr + first_split, 0)
+                merged, merged_row_sum = _merge_splits(
+                    splits_ptr + first_split * HEAD_STRIDE,
+                    num_splits,
                     in_tile,
                     NUM_KV_HEADS * HEAD_STRIDE,
                     BLOCK_QUERIES,
                     BLOCK_DIM,
                 )
-                attended = merged / merged_mass[:, None]
+                attended = merged / merged_row_sum[:, None]
                 tl.store(out_ptr + offsets, attended.to(q.dtype), mask=inside)
 
 
@@ -191,19 +191,19 @@ def attention(
     block_dim = max(triton.next_power_of_2(head_dim), 16)
     out = torch.empty_like(queries)
 
-    def launch(work: Tiles, parts: Tensor | None, shape: _Shape) -> None:
+    def launch(work: Tiles, splits: Tensor | None, shape: _Shape) -> None:
         # Wider or larger elements than the shapes were tuned for would overflow shared memory.
         shrinkage = max(block_dim * queries.element_size() // 256, 1)
-        _attention_kernel[num_kv_heads, work.num_lanes](
+        _attention_kernel[num_kv_heads, work.num_programs](
             queries,
             out,
             kv.pages,
-            kv.page_tables,
+            kv.block_tables,
             work.table,
             work.count,
-            parts,
+            splits,
             tiles.arrivals,
-            kv.page_tables.stride(0),
+            kv.block_tables.stride(0),
             scale * math.log2(math.e),
             WINDOW=window,
             PAGE_STRIDE=kv.pages.stride(0),
@@ -218,16 +218,16 @@ def attention(
             num_stages=shape.num_stages,
         )
 
-    # For each part and head: the weighted values, then the largest score and the softmax's mass.
-    parts_shape = (len(tiles.decode.table), queries.shape[1], block_dim + 16)
-    parts = queries.new_empty(parts_shape, dtype=torch.float32)
+    # For each split and head: the weighted values, then `row_max` and `row_sum`.
+    splits_shape = (len(tiles.decode.table), queries.shape[1], block_dim + 16)
+    splits = queries.new_empty(splits_shape, dtype=torch.float32)
     beside = tiles.prefill_stream if tiles.prefill else None
     if beside:
         beside.wait_stream(torch.cuda.current_stream())
     if tiles.prefill:
         with torch.cuda.stream(beside):
             launch(tiles.prefill, None, _prefill_shape(queries.device))
-    launch(tiles.decode, parts, _DECODE)
+    launch(tiles.decode, splits, _DECODE)
     if beside:
         torch.cuda.current_stream().wait_stream(beside)
     return out

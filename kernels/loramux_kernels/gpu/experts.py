@@ -21,7 +21,7 @@ EVERYTHING = tl.constexpr(columns.EVERYTHING)
 
 
 @triton.jit
-def _expert_matmul_kernel(
+def _grouped_gemm_kernel(
     x_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -33,7 +33,7 @@ def _expert_matmul_kernel(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
 ) -> None:
-    """One program: one block of outputs, for each tile of its lane."""
+    """One program: one block of outputs, for its share of the tiles."""
     outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     in_outputs = outputs < NUM_OUTPUTS
     for tile in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
@@ -53,12 +53,12 @@ def _expert_matmul_kernel(
         tl.store(out_ptrs, out, mask=in_tile[:, None] & in_outputs[None, :])
 
 
-def expert_matmul(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
+def grouped_gemm(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
     _, num_outputs, num_inputs = weights.shape
     out = x.new_empty(len(x), num_outputs)
     # Short tiles are bound by reading the weights, and tall ones by arithmetic.
     block_outputs, block_inputs = (64, 128) if tiles.max_rows <= 16 else (128, 64)
-    _expert_matmul_kernel[triton.cdiv(num_outputs, block_outputs), tiles.num_lanes](
+    _grouped_gemm_kernel[triton.cdiv(num_outputs, block_outputs), tiles.num_programs](
         x,
         weights,
         out,
@@ -118,7 +118,7 @@ def _routed_tiles_kernel(
 
 
 def routed_tiles(
-    keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_lanes: int
+    keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_programs: int
 ) -> Tiles:
     table, count = keys.new_empty(len(keys), columns.TILE_COLUMNS), keys.new_empty(1)
     _routed_tiles_kernel[(1,)](
@@ -132,4 +132,4 @@ def routed_tiles(
         BLOCK=1024,
         num_warps=8,
     )
-    return Tiles(table, count, max_rows, min(num_lanes, len(keys)))
+    return Tiles(table, count, max_rows, min(num_programs, len(keys)))

@@ -39,10 +39,10 @@ def _rope_and_store_kernel(
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
-    seats_ptr: tl.tensor,
+    batch_slots_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     rope_rows_ptr: tl.tensor,
-    page_tables_ptr: tl.tensor,
+    block_tables_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     queries_ptr: tl.tensor,
     table_stride: tl.tensor,
@@ -63,8 +63,8 @@ def _rope_and_store_kernel(
     past HALF, the halves share out the dimensions that do not rotate.
     """
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats_ptr + row).to(tl.int64)
-    if seat < 0:
+    batch_slot = tl.load(batch_slots_ptr + row).to(tl.int64)
+    if batch_slot < 0:
         return
     ALL_HEADS: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -105,7 +105,9 @@ def _rope_and_store_kernel(
     tl.store(query_ptrs + second_dims, rotated_second, mask=inside & is_query)
 
     position = tl.load(positions_ptr + row)
-    page = tl.load(page_tables_ptr + seat * table_stride + position // PAGE_TOKENS).to(tl.int64)
+    page = tl.load(block_tables_ptr + batch_slot * table_stride + position // PAGE_TOKENS).to(
+        tl.int64
+    )
     planes = tl.where(is_value, 2 * (heads - NUM_KV_HEADS) + 1, 2 * heads) - 2 * NUM_HEADS
     kv_ptrs = (
         kv_ptr + page * PAGE_STRIDE + (planes * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_DIM
@@ -134,13 +136,13 @@ def rope_and_store(
         norms.query_weight if norms else None,
         norms.key_weight if norms else None,
         cos_sin,
-        places.seats,
+        places.batch_slots,
         places.positions,
         places.rope_rows,
-        kv.page_tables,
+        kv.block_tables,
         kv.pages,
         queries,
-        kv.page_tables.stride(0),
+        kv.block_tables.stride(0),
         norms.eps if norms else 0.0,
         NORM_STRIDE=head_dim if norms and norms.query_weight.dim() == 2 else 0,
         PAGE_STRIDE=kv.pages.stride(0),

@@ -2,7 +2,7 @@
 
 The Gumbel draw ignores top-p at first. If the winner lies inside the nucleus, it is also the winner
 among the nucleus. If not, neither it nor any less likely token is, so the draw repeats among the
-likelier ones with the same noise. Each repeat halves the excess mass on average.
+likelier ones with the same noise. Each repeat halves the excess probability on average.
 """
 
 import torch
@@ -50,25 +50,25 @@ def _draw_above(
     pivot: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Among the allowed tokens with a logit above `pivot`: the winner, and their total mass."""
-    coldness, least_logit = 1 / tl.load(options_ptr), tl.load(options_ptr + 1)
+    """Among the allowed tokens with a logit above `pivot`: the winner, and sum(exp(score))."""
+    inverse_temperature, least_logit = 1 / tl.load(options_ptr), tl.load(options_ptr + 1)
     least_score = tl.log(tl.load(options_ptr + 2))
-    mass = tl.zeros((BLOCK,), tl.float32)
+    exp_sum = tl.zeros((BLOCK,), tl.float32)
     best = tl.full((BLOCK,), -INFINITY, tl.float32)
     best_tokens = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, vocab_size, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
         logits = tl.load(logits_ptr + tokens, mask=tokens < vocab_size, other=-INFINITY)
         logits = logits.to(tl.float32)
-        scores = (logits - largest) * coldness
+        scores = (logits - largest) * inverse_temperature
         allowed = (logits > pivot) & (logits >= least_logit) & (scores >= least_score)
         scores = tl.where(allowed, scores, -INFINITY)
-        mass += tl.exp(scores)
+        exp_sum += tl.exp(scores)
         scores += _gumbel_noise(tokens, keys_ptr)
         best_tokens = tl.where(scores > best, tokens, best_tokens)
         best = tl.maximum(scores, best)
     _, winner = _first_largest(best, best_tokens)
-    return winner, tl.sum(mass)
+    return winner, tl.sum(exp_sum)
 
 
 @triton.jit
@@ -100,16 +100,16 @@ def _sample_kernel(
         token = tl.full((), NO_TOKEN, tl.int32)
     elif tl.load(options_ptr) > 0:
         top_p = tl.load(options_ptr + 3)
-        token, total_mass = _draw_above(
+        token, total_exp_sum = _draw_above(
             logits_ptr, options_ptr, keys_ptr, vocab_size, largest, -INFINITY, BLOCK
         )
         in_doubt = top_p < 1
         while in_doubt:
             pivot = tl.load(logits_ptr + token).to(tl.float32)
-            likelier_token, likelier_mass = _draw_above(
+            likelier_token, likelier_exp_sum = _draw_above(
                 logits_ptr, options_ptr, keys_ptr, vocab_size, largest, pivot, BLOCK
             )
-            in_doubt = (pivot < largest) & (likelier_mass >= top_p * total_mass)
+            in_doubt = (pivot < largest) & (likelier_exp_sum >= top_p * total_exp_sum)
             token = tl.where(in_doubt, likelier_token, token)
     tl.store(out_ptr + row, token)
 

@@ -21,7 +21,7 @@ _ABSENT_LOGIT = -30_000.0
 
 
 @dataclass
-class TableChange:
+class SavedTable:
     """Sizes are those of the adapter's own vocabulary."""
 
     module: Module
@@ -32,7 +32,7 @@ class TableChange:
     bias: Tensor | None = None
 
 
-def add_table(change: TableChange, vocab_size: int, base: Checkpoint, into: AdapterWeights) -> None:
+def add_table(change: SavedTable, vocab_size: int, base: Checkpoint, into: AdapterWeights) -> None:
     """Add `change` to `into`, cut or padded to the base's vocabulary, with added tokens as rows."""
     (site,) = change.module.sites
     is_head, base_size = site == HEAD, base.spec.vocab_size
@@ -79,7 +79,7 @@ def _changed_rows(table: Tensor, original: Tensor) -> Tensor:
     return torch.cat([(ours != theirs.cpu()).any(1) for ours, theirs in blocks]).nonzero()[:, 0]
 
 
-def _final_rows(change: TableChange, token_ids: Tensor, gain: Tensor | None) -> TokenRows:
+def _final_rows(change: SavedTable, token_ids: Tensor, gain: Tensor | None) -> TokenRows:
     """The rows of `token_ids` and of the trained tokens, with the delta and the gain merged in."""
     assert change.table is not None
     is_head = change.module.sites == (HEAD,)

@@ -12,7 +12,7 @@ from loramux.adapters.peft.factors import take_delta, take_vector
 from loramux.adapters.peft.keys import Module
 from loramux.adapters.peft.remedies import MERGE, ONE_ADAPTER, SAME_RUN
 from loramux.adapters.peft.scaling import Scaling
-from loramux.adapters.peft.tables import TableChange, add_table
+from loramux.adapters.peft.tables import SavedTable, add_table
 from loramux.adapters.weights import AdapterWeights, LowRank, TokenRows
 from loramux.models.checkpoint import Checkpoint
 from loramux.models.spec import EMBEDDING, HEAD, ModelSpec
@@ -115,8 +115,8 @@ def _drop_repeated_rows(embedding: Module, head: Module) -> None:
 
 def _take_change(
     module: Module, config: AdapterConfig, scaling: Scaling, vocab_size: int, spec: ModelSpec
-) -> TableChange:
-    change = TableChange(module)
+) -> SavedTable:
+    change = SavedTable(module)
     is_head = module.sites == (HEAD,)
     shape = (vocab_size, spec.hidden_size) if is_head else (spec.hidden_size, vocab_size)
     change.delta = take_delta(module, shape, config, scaling)
@@ -166,7 +166,7 @@ def _share_tables(head: Module, inward: _Saved, outward: _Saved, config: Adapter
 
 
 def _share_training(
-    inward: TableChange, outward: TableChange, head_tables: _Saved, config: AdapterConfig
+    inward: SavedTable, outward: SavedTable, head_tables: _Saved, config: AdapterConfig
 ) -> None:
     head = outward.module
     if config.ensure_weight_tying and inward.delta is not None and outward.delta is None:

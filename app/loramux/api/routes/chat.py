@@ -51,13 +51,13 @@ async def _chat(call: Caller, body: ChatBody) -> AsyncGenerator[bytes]:
         job = make_job(body, [prompt], params)
         if use:  # some formats open a call with a special token
             job = dataclasses.replace(job, grammar=use.grammar, skip_special_tokens=False)
-        writers = [_ChoiceWriter(model.tokenizer, body, prompt, use) for _ in range(body.n)]
+        writers = [_MessageWriter(model.tokenizer, body, prompt, use) for _ in range(body.n)]
         async with aclosing(answer(call.gateway, model, body, job, _KIND, writers)) as parts:
             async for part in parts:
                 yield part
 
 
-class _ChoiceWriter:
+class _MessageWriter:
     def __init__(
         self, tokenizer: Tokenizer, body: ChatBody, prompt: list[int], use: ToolUse | None
     ) -> None:

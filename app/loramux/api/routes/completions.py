@@ -39,7 +39,7 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
             prompts.append(await call.gateway.encode(model, given, body.add_special_tokens))
             model.check_fits(prompts[-1])
         writers = [
-            _ChoiceWriter(model.tokenizer, body, given, prompt)
+            _TextWriter(model.tokenizer, body, given, prompt)
             for given, prompt in zip(body.prompts, prompts, strict=True)
             for _ in range(body.n)
         ]
@@ -49,7 +49,7 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
                 yield part
 
 
-class _ChoiceWriter:
+class _TextWriter:
     def __init__(
         self, tokenizer: Tokenizer, body: CompletionBody, given: str | list[int], prompt: list[int]
     ) -> None:

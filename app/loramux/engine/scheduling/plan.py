@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Admission:
-    """A sequence takes a seat. The shards now keep its tokens, and add what they sample."""
+class NewSequence:
+    """A sequence takes a batch slot. The shards now keep its tokens, and add what they sample."""
 
-    seat: int
+    batch_slot: int
     token_ids: list[int]
     num_prompt_tokens: int
     params: SamplingParams
@@ -25,9 +25,9 @@ class Admission:
 
 
 class PageGrant(NamedTuple):
-    """One write to a seat's page table."""
+    """One write to a batch slot's block table."""
 
-    seat: int
+    batch_slot: int
     page_index: int
     page: int
 
@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence to run: one for a decode, any number for a prefill."""
 
     adapter_slot: int
-    seat: int
+    batch_slot: int
     first_position: int
     num_tokens: int
     samples: bool
@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class StepPlan:
-    admissions: list[Admission]
+    new_sequences: list[NewSequence]
     page_grants: list[PageGrant]
     chunks: list[Chunk]
     """Ordered by adapter slot."""
@@ -58,6 +58,6 @@ class StepResult:
     token_ids: list[int]
     """One for each chunk that samples, in order. Negative where the logits allowed none."""
     logprobs: dict[int, TokenLogprobs]
-    """By seat, for those who asked."""
+    """By batch slot, for those who asked."""
     prompt_logprobs: dict[int, list[TokenLogprobs]]
-    """By seat: the logprobs of the prompt tokens that follow each of the chunk's tokens."""
+    """By batch slot: the logprobs of the prompt tokens that follow each of the chunk's tokens."""

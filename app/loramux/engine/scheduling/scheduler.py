@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loramux.engine.messages import EngineCounters, Output
 from loramux.engine.scheduling.adapter_manager import AdapterManager
 from loramux.engine.scheduling.page_pool import PagePool
-from loramux.engine.scheduling.plan import Admission, Chunk, PageGrant, StepPlan, StepResult
+from loramux.engine.scheduling.plan import Chunk, NewSequence, PageGrant, StepPlan, StepResult
 from loramux.engine.scheduling.prefix_cache import PrefixCache
 from loramux.engine.scheduling.sequence import NEVER, Sequence
 from loramux.engine.scheduling.waiting import WaitingQueue
@@ -15,7 +15,7 @@ from loramux.errors import LoramuxError, RequestError
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerLimits:
-    num_seats: int
+    max_sequences: int
     max_batch_tokens: int
     page_tokens: int
     max_adapter_pages: int
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 @dataclass
 class _Draft:
     budget: int
-    admissions: list[Admission] = field(default_factory=list)
+    new_sequences: list[NewSequence] = field(default_factory=list)
     page_grants: list[PageGrant] = field(default_factory=list)
     work: list[tuple[Chunk, Sequence]] = field(default_factory=list)
 
@@ -56,9 +56,9 @@ class Scheduler:
         self._prefixes = prefixes
         self._adapters = adapters
         self._counters = counters
-        self._free_seats = list(reversed(range(limits.num_seats)))
+        self._free_batch_slots = list(reversed(range(limits.max_sequences)))
         self._refused: list[tuple[Sequence, LoramuxError]] = []
-        self.waiting = WaitingQueue(window=2 * limits.num_seats)
+        self.waiting = WaitingQueue(window=2 * limits.max_sequences)
         self.running: dict[Sequence, None] = {}  # in order of admission
 
     def add(self, sequence: Sequence) -> None:
@@ -70,7 +70,7 @@ class Scheduler:
         """End a sequence, whatever its state. What steps in flight compute for it is ignored."""
         sequence.finished = True
         if sequence in self.running:
-            self._unseat(sequence)
+            self._vacate(sequence)
         else:
             self.waiting.remove(sequence)
         if sequence.adapter:
@@ -79,7 +79,7 @@ class Scheduler:
     def schedule(self) -> tuple[Step | None, list[Output]]:
         """Plan the next step, if anything can run. Also returns the requests that never can."""
         draft = _Draft(self._budget())
-        if self._continue_running(draft) and draft.budget and self._free_seats:
+        if self._continue_running(draft) and draft.budget and self._free_batch_slots:
             self._admit_waiting(draft)
         refusals = [Output(sequence.request.id, error=error) for sequence, error in self._refused]
         while self._refused:
@@ -87,7 +87,7 @@ class Scheduler:
         if not draft.work:
             return None, refusals
         draft.work.sort(key=lambda item: item[0].adapter_slot)
-        plan = StepPlan(draft.admissions, draft.page_grants, [chunk for chunk, _ in draft.work])
+        plan = StepPlan(draft.new_sequences, draft.page_grants, [chunk for chunk, _ in draft.work])
         return Step(plan, [sequence for _, sequence in draft.work]), refusals
 
     def commit(self, step: Step, result: StepResult) -> list[Output]:
@@ -99,10 +99,10 @@ class Scheduler:
             if sequence.finished:
                 continue
             if chunk.scores_prompt and sequence.prompt_logprobs is not None:
-                scores = result.prompt_logprobs.get(chunk.seat, [])
+                scores = result.prompt_logprobs.get(chunk.batch_slot, [])
                 sequence.prompt_logprobs[chunk.first_position + 1 :] = scores
             if token_id is not None:
-                output = sequence.accept(token_id, result.logprobs.get(chunk.seat))
+                output = sequence.accept(token_id, result.logprobs.get(chunk.batch_slot))
                 outputs.append(output)
                 self._counters.generated_tokens += output.token_id is not None
                 if output.finish_reason or output.error:
@@ -125,7 +125,7 @@ class Scheduler:
         page_tokens, had_room = self._limits.page_tokens, True
         rope_threshold = self._limits.long_rope_threshold or NEVER
         for sequence in list(self.running):
-            if sequence.seat is None or not draft.budget:
+            if sequence.batch_slot is None or not draft.budget:
                 continue
             if sequence.num_tokens >= sequence.final_length and (
                 sequence.num_tokens > len(sequence.token_ids)
@@ -136,10 +136,10 @@ class Scheduler:
                 continue
             if sequence.num_tokens > len(sequence.pages) * page_tokens:
                 # The newest go first, and none of them has a chunk in this draft yet.
-                while not self._pool.num_available and sequence.seat is not None:
+                while not self._pool.num_available and sequence.batch_slot is not None:
                     self._preempt(next(reversed(self.running)))
                     had_room = False
-                if sequence.seat is None:
+                if sequence.batch_slot is None:
                     continue
                 self._grant(sequence, self._pool.allocate(1), draft)
             self._add_chunk(sequence, draft)
@@ -148,7 +148,7 @@ class Scheduler:
     def _admit_waiting(self, draft: _Draft) -> None:
         promised_pages = 0  # to candidates whose adapters are still on their way to the pool
         for sequence in self.waiting.candidates(self._is_ready):
-            if not draft.budget or not self._free_seats:
+            if not draft.budget or not self._free_batch_slots:
                 return
             adapter = sequence.adapter
             if adapter is None or adapter.resident:
@@ -187,7 +187,7 @@ class Scheduler:
         return has_all_tokens and (adapter is None or adapter.in_host or bool(adapter.pages))
 
     def _admit(self, sequence: Sequence, draft: _Draft, promised_pages: int) -> bool:
-        """Seat a sequence, with pages for all the tokens that it has, if they can be found."""
+        """Start a sequence, with pages for all the tokens that it has, if they can be found."""
         if sequence.num_tokens > (self._limits.long_rope_threshold or NEVER):
             sequence.use_long_rope()
         cached = self._find_prefix(sequence)
@@ -203,7 +203,7 @@ class Scheduler:
             self._adapters.start_running(sequence.adapter)
         self.waiting.remove(sequence)
         self.running[sequence] = None
-        sequence.seat = seat = self._free_seats.pop()
+        sequence.batch_slot = batch_slot = self._free_batch_slots.pop()
         self._grant(sequence, cached + self._pool.allocate(needed), draft)
         sequence.num_offered_pages = len(cached)
         sequence.num_computed_tokens = len(cached) * self._limits.page_tokens
@@ -214,9 +214,9 @@ class Scheduler:
             self._counters.prompt_tokens += sequence.num_prompt_tokens
             self._counters.cached_prompt_tokens += sequence.num_cached_tokens
         request, token_ids = sequence.request, list(sequence.token_ids)
-        draft.admissions.append(
-            Admission(
-                seat,
+        draft.new_sequences.append(
+            NewSequence(
+                batch_slot,
                 token_ids,
                 sequence.num_prompt_tokens,
                 request.params,
@@ -227,7 +227,7 @@ class Scheduler:
         return True
 
     def _add_chunk(self, sequence: Sequence, draft: _Draft) -> None:
-        assert sequence.seat is not None and sequence.adapter_start is not None
+        assert sequence.batch_slot is not None and sequence.adapter_start is not None
         start = sequence.num_computed_tokens
         end = min(sequence.num_tokens, start + draft.budget)
         slot = 0
@@ -237,7 +237,9 @@ class Scheduler:
             slot = sequence.adapter.slot
         samples = end == sequence.num_tokens
         scores = sequence.prompt_logprobs is not None and start < sequence.num_prompt_tokens
-        chunk = Chunk(slot, sequence.seat, start, end - start, samples, scores, sequence.long_rope)
+        chunk = Chunk(
+            slot, sequence.batch_slot, start, end - start, samples, scores, sequence.long_rope
+        )
         draft.work.append((chunk, sequence))
         draft.budget -= end - start
         sequence.num_computed_tokens = end
@@ -269,9 +271,9 @@ class Scheduler:
         return self._limits.caches_prefixes and sequence.request.prompt_embeddings is None
 
     def _grant(self, sequence: Sequence, pages: list[int], draft: _Draft) -> None:
-        assert sequence.seat is not None
+        assert sequence.batch_slot is not None
         for page in pages:
-            draft.page_grants.append(PageGrant(sequence.seat, len(sequence.pages), page))
+            draft.page_grants.append(PageGrant(sequence.batch_slot, len(sequence.pages), page))
             sequence.pages.append(page)
 
     def _pages_for(self, sequence: Sequence) -> int:
@@ -282,20 +284,20 @@ class Scheduler:
         return num_pages + len(self.running) <= self._pool.num_available
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Take back a sequence's seat and pages. It keeps its tokens, and recomputes their KV."""
-        self._unseat(sequence)
+        """Take back a sequence's batch slot and pages. Its KV is recomputed from its tokens."""
+        self._vacate(sequence)
         self.waiting.add(sequence)
         self._counters.preemptions += 1
 
-    def _unseat(self, sequence: Sequence) -> None:
-        assert sequence.seat is not None
+    def _vacate(self, sequence: Sequence) -> None:
+        assert sequence.batch_slot is not None
         self._offer_pages(sequence)
         self._prefixes.release(sequence.pages)
         if sequence.adapter:
             self._adapters.stop_running(sequence.adapter)
         del self.running[sequence]
-        self._free_seats.append(sequence.seat)
-        sequence.seat, sequence.pages = None, []
+        self._free_batch_slots.append(sequence.batch_slot)
+        sequence.batch_slot, sequence.pages = None, []
 
     def _too_large(self, sequence: Sequence) -> RequestError:
         info = sequence.adapter.info if sequence.adapter else None

@@ -40,7 +40,7 @@ class Sequence:
         self.adapter: Adapter | None = None
         self.adapter_start: int | None = None if request.adapter else NEVER
         """The first position that the adapter applies to; None until the adapter has been read."""
-        self.seat: int | None = None
+        self.batch_slot: int | None = None
         self.pages: list[int] = []
         self.num_computed_tokens = 0
         self.num_offered_pages = 0

@@ -1,4 +1,4 @@
-"""The order in which waiting requests get a seat."""
+"""The order in which waiting requests get a batch slot."""
 
 import bisect
 from collections.abc import Callable, Iterator

@@ -18,9 +18,9 @@ MAX_ADAPTER_PAGES = 32768
 """Sets the width of the page tables: 64 GiB with the 2 MiB pages of an 8B Llama."""
 
 
-def count_slots(num_seats: int) -> int:
-    """Enough that every seat can have its own adapter, beside the pinned ones and the idle."""
-    return max(1024, 2 * num_seats)
+def count_adapter_slots(max_sequences: int) -> int:
+    """Enough that every sequence can have its own adapter, beside the pinned and the idle ones."""
+    return max(1024, 2 * max_sequences)
 
 
 class AdapterPages:
@@ -98,7 +98,7 @@ class AdapterPages:
                 to_device(table, self._device),
                 to_device(np.array([len(table)], np.int32), self._device),
                 height,
-                num_lanes=max(len(table), 1),
+                num_programs=max(len(table), 1),
             )
             for table in lora_tiles(row_slots, self.lora_ranks, height)
         )

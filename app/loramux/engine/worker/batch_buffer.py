@@ -20,12 +20,12 @@ from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import TILE_COLUMNS, Ints, LoraTiles, Tiles
 
 _LISTS = ("decode", "prefill", "expand", "shrink")
-_ROW_FIELDS = ("seats", "positions", "rope_rows", "slots")
+_ROW_FIELDS = ("batch_slots", "positions", "rope_rows", "slots")
 _ALIGNMENT = 4  # in int32s; Triton compiles a kernel again for a pointer off a 16-byte boundary
-# A graph's grids are fixed, and a lane with no tile ends at once. On an H100, 48 to 128 lanes made
-# little difference to rank-16 adapters.
-_MOST_LANES = 96
-_SPARE_SHRINK_LANES = 15  # for the blocks of a large rank in a small batch
+# A graph's grids are fixed, and a program with no tile ends at once. On an H100, 48 to 128 programs
+# made little difference to rank-16 adapters.
+_MOST_PROGRAMS = 96
+_SPARE_SHRINK_PROGRAMS = 15  # for the blocks of a large rank in a small batch
 
 
 class BatchShape(NamedTuple):
@@ -44,7 +44,7 @@ class Chunks:
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         flat = np.fromiter(chain.from_iterable(chunks), np.int32)
         table = flat.reshape(-1, len(Chunk._fields)).T
-        self.slots, self.seats, self.first_positions, self.lengths = table[:4]
+        self.slots, self.batch_slots, self.first_positions, self.lengths = table[:4]
         self.samples, self.scores_prompt, self.long_rope = table[4:].astype(bool)
         self.end_rows = np.cumsum(self.lengths, dtype=np.int32)
         self.first_rows = self.end_rows - self.lengths
@@ -72,15 +72,15 @@ class BatchBuffer:
         self._kv = kv
         self._adapters = adapters
         self._long_rope_offset = num_positions
-        self._num_seats = len(kv[0].page_tables)
+        self._max_sequences = len(kv[0].block_tables)
         self._num_kv_heads = layout.num_kv_heads
         self._prefill_rows = kernels.prefill_tile_rows(layout.num_heads // layout.num_kv_heads)
         self._extra_decodes = tiles.max_extra_decode_tiles(layout.num_kv_heads)
 
-        lora_capacity = self._num_seats + max_rows // kernels.lora_tile_rows(1)
+        lora_capacity = self._max_sequences + max_rows // kernels.lora_tile_rows(1)
         sizes = {f"{name}_count": 1 for name in _LISTS} | dict.fromkeys(_ROW_FIELDS, max_rows)
-        sizes["decode"] = (self._num_seats + self._extra_decodes) * TILE_COLUMNS
-        sizes["prefill"] = (self._num_seats + max_rows // self._prefill_rows) * TILE_COLUMNS
+        sizes["decode"] = (self._max_sequences + self._extra_decodes) * TILE_COLUMNS
+        sizes["prefill"] = (self._max_sequences + max_rows // self._prefill_rows) * TILE_COLUMNS
         sizes["expand"] = lora_capacity * tiles.EXPAND_LINES * TILE_COLUMNS
         # Last, since it is far larger than usual need and only its used part is copied.
         sizes["shrink"] = lora_capacity * adapters.max_rank_blocks * TILE_COLUMNS
@@ -92,7 +92,7 @@ class BatchBuffer:
         device = kv[0].pages.device
         self._host = np.zeros(end, np.int32)
         self._device = torch.zeros(end, dtype=torch.int32, device=device)
-        self.field("seats", max_rows).fill_(-1)  # an empty batch, which is safe to warm up on
+        self.field("batch_slots", max_rows).fill_(-1)  # an empty batch, which is safe to warm up on
         self._arrivals = self._device.new_zeros(
             sizes["decode"] // TILE_COLUMNS, layout.num_kv_heads
         )
@@ -112,20 +112,22 @@ class BatchBuffer:
         positions += chunks.per_row(chunks.first_positions - chunks.first_rows)
         rope_rows = positions + chunks.per_row(chunks.long_rope) * self._long_rope_offset
         slots = chunks.per_row(chunks.slots)
-        fields = (chunks.per_row(chunks.seats), positions, rope_rows, slots)
+        fields = (chunks.per_row(chunks.batch_slots), positions, rope_rows, slots)
         for name, values in zip(_ROW_FIELDS, fields, strict=True):
             region = self._host[self._regions[name]]
             region[: len(values)] = values
-            region[len(values) : shape.num_rows] = -1 if name == "seats" else 0
+            region[len(values) : shape.num_rows] = -1 if name == "batch_slots" else 0
 
         single = chunks.lengths == 1
-        columns = (chunks.first_rows, chunks.lengths, chunks.seats, chunks.first_positions)
-        rows, _, seats, first_positions = (column[single] for column in columns)
-        lists = {"decode": tiles.decode_tiles(rows, seats, first_positions, self._num_kv_heads)}
+        columns = (chunks.first_rows, chunks.lengths, chunks.batch_slots, chunks.first_positions)
+        rows, _, batch_slots, first_positions = (column[single] for column in columns)
+        lists = {
+            "decode": tiles.decode_tiles(rows, batch_slots, first_positions, self._num_kv_heads)
+        }
         if shape.has_prefill:
-            rows, lengths, seats, first_positions = (column[~single] for column in columns)
+            rows, lengths, batch_slots, first_positions = (column[~single] for column in columns)
             lists["prefill"] = tiles.prefill_tiles(
-                rows, lengths, seats, first_positions, self._prefill_rows
+                rows, lengths, batch_slots, first_positions, self._prefill_rows
             )
         if shape.max_lora_rank:
             height = self._kernels.lora_tile_rows(shape.num_rows)
@@ -145,12 +147,16 @@ class BatchBuffer:
 
     def view(self, shape: BatchShape) -> Batch:
         """Views of the buffer: a graph that records them sees whatever `fill` wrote last."""
-        seats, positions, rope_rows, slots = (self.field(f, shape.num_rows) for f in _ROW_FIELDS)
-        max_decodes = min(shape.num_rows, self._num_seats) + self._extra_decodes
-        prefill_lanes = shape.num_rows // self._prefill_rows + 2
+        batch_slots, positions, rope_rows, slots = (
+            self.field(f, shape.num_rows) for f in _ROW_FIELDS
+        )
+        max_decodes = min(shape.num_rows, self._max_sequences) + self._extra_decodes
+        prefill_programs = shape.num_rows // self._prefill_rows + 2
         attention = AttentionTiles(
             self._list("decode", 1, max_decodes),
-            self._list("prefill", self._prefill_rows, prefill_lanes) if shape.has_prefill else None,
+            self._list("prefill", self._prefill_rows, prefill_programs)
+            if shape.has_prefill
+            else None,
             self._arrivals,
             self._side_stream,
         )
@@ -159,14 +165,14 @@ class BatchBuffer:
             height = self._kernels.lora_tile_rows(shape.num_rows)
             work = LoraTiles(
                 self._list(
-                    "shrink", height, min(shape.num_rows + _SPARE_SHRINK_LANES, _MOST_LANES)
+                    "shrink", height, min(shape.num_rows + _SPARE_SHRINK_PROGRAMS, _MOST_PROGRAMS)
                 ),
-                self._list("expand", height, min(shape.num_rows, _MOST_LANES)),
+                self._list("expand", height, min(shape.num_rows, _MOST_PROGRAMS)),
                 shape.max_lora_rank,
             )
             adapters = AdapterBatch(self._adapters.paged, slots, work, shape.has_vectors)
-        return Batch(TokenPlaces(seats, positions, rope_rows), attention, self._kv, adapters)
+        return Batch(TokenPlaces(batch_slots, positions, rope_rows), attention, self._kv, adapters)
 
-    def _list(self, name: str, max_rows: int, num_lanes: int) -> Tiles:
+    def _list(self, name: str, max_rows: int, num_programs: int) -> Tiles:
         table = self._device[self._regions[name]].view(-1, TILE_COLUMNS)
-        return Tiles(table, self._device[self._regions[f"{name}_count"]], max_rows, num_lanes)
+        return Tiles(table, self._device[self._regions[f"{name}_count"]], max_rows, num_programs)

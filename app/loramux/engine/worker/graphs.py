@@ -26,14 +26,16 @@ def _doublings(limit: int) -> list[int]:
     return sorted({min(2**power, limit) for power in range(limit.bit_length() + 1)})
 
 
-def plan_shapes(num_seats: int, max_batch_tokens: int, shards_lora: bool) -> Iterator[BatchShape]:
+def plan_shapes(
+    max_sequences: int, max_batch_tokens: int, shards_lora: bool
+) -> Iterator[BatchShape]:
     """The shapes to capture. Rarer kinds of batch get fewer sizes, to keep start-up short."""
     max_rows = min(max_batch_tokens, _ROW_STEPS[-1][0])
     # Kernels read ranks from the device, but a collective on A @ x is recorded with its size.
     common_ranks, rare_ranks = (
         ((16,), (64, MAX_LORA_RANK)) if shards_lora else ((MAX_LORA_RANK,), ())
     )
-    for has_prefill, limit in ((False, min(num_seats, max_rows)), (True, max_rows)):
+    for has_prefill, limit in ((False, min(max_sequences, max_rows)), (True, max_rows)):
         for num_rows in _row_counts(limit):
             if not has_prefill or num_rows >= min(16, limit):
                 for lora_rank in (0, *common_ranks):

@@ -10,11 +10,11 @@ from torch import Tensor
 from loramux.engine.scheduling.plan import StepPlan, StepResult
 from loramux.engine.worker.adapter_pages import AdapterPages
 from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape, Chunks
+from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import staged, to_device, to_host
 from loramux.engine.worker.graphs import StepGraphs
 from loramux.engine.worker.logprobs import PendingLogprobs
 from loramux.engine.worker.sampler import Sampler
-from loramux.engine.worker.seats import Seats
 from loramux.models.decoder import Decoder
 from loramux.models.spec import EMBEDDING, HEAD
 from loramux_kernels.tiles import Ints
@@ -27,7 +27,7 @@ class PendingResult:
     """A step's result on its way to the host."""
 
     token_ids: Tensor | None
-    logprob_seats: list[int]
+    logprob_batch_slots: list[int]
     logprobs: PendingLogprobs | None
     prompt_logprobs: dict[int, list[PendingLogprobs]]
     done: torch.cuda.Event | None
@@ -38,10 +38,10 @@ class PendingResult:
         logprobs = self.logprobs.read() if self.logprobs else []
         return StepResult(
             [] if self.token_ids is None else self.token_ids.tolist(),
-            dict(zip(self.logprob_seats, logprobs, strict=True)),
+            dict(zip(self.logprob_batch_slots, logprobs, strict=True)),
             {
-                seat: [row for block in blocks for row in block.read()]
-                for seat, blocks in self.prompt_logprobs.items()
+                batch_slot: [row for block in blocks for row in block.read()]
+                for batch_slot, blocks in self.prompt_logprobs.items()
             },
         )
 
@@ -50,7 +50,7 @@ class PendingResult:
 class _Forwarded:
     """A step between its forward pass and its sampling."""
 
-    seats: Ints
+    batch_slots: Ints
     positions: Ints
     """Of the tokens to be sampled."""
     logits: Tensor | None
@@ -63,26 +63,26 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
-        seats: Seats,
+        batch_slots: BatchSlots,
         adapters: AdapterPages,
         buffer: BatchBuffer,
         sampler: Sampler,
         graphs: StepGraphs | None,
     ) -> None:
         self._model = model
-        self._seats = seats
+        self._batch_slots = batch_slots
         self._adapters = adapters
         self._buffer = buffer
         self._sampler = sampler
         self._graphs = graphs
-        self._device = seats.token_ids.device
+        self._device = batch_slots.token_ids.device
         self._forwarded: _Forwarded | None = None
         self.num_graph_steps = 0
 
     def forward(self, plan: StepPlan) -> None:
-        self._seats.apply(plan)
-        for admission in plan.admissions:
-            self._sampler.admit(admission)
+        self._batch_slots.apply(plan)
+        for new in plan.new_sequences:
+            self._sampler.admit(new)
         chunks = Chunks(plan.chunks)
         hidden = self._decode(chunks, self._buffer.measure(chunks))
 
@@ -96,11 +96,11 @@ class Runner:
             logits = self._logits(last_rows, chunks.slots[samples])
         scored = np.flatnonzero(chunks.scores_prompt).tolist()
         self._forwarded = _Forwarded(
-            chunks.seats[samples],
+            chunks.batch_slots[samples],
             (chunks.first_positions + chunks.lengths)[samples],
             logits,
             {
-                int(chunks.seats[index]): self._score_prompt(hidden, chunks, index)
+                int(chunks.batch_slots[index]): self._score_prompt(hidden, chunks, index)
                 for index in scored
             },
         )
@@ -109,13 +109,15 @@ class Runner:
         step, self._forwarded = self._forwarded, None
         assert step is not None
         token_ids, logprobs = None, None
-        logprob_seats: list[int] = []
+        logprob_batch_slots: list[int] = []
         if step.logits is not None:
-            sampled = self._sampler(step.logits, step.seats, step.positions, masks)
+            sampled = self._sampler(step.logits, step.batch_slots, step.positions, masks)
             token_ids = to_host(sampled)
-            logprob_seats, logprobs = self._score_choices(step.logits, step.seats, sampled)
+            logprob_batch_slots, logprobs = self._score_choices(
+                step.logits, step.batch_slots, sampled
+            )
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return PendingResult(token_ids, logprob_seats, logprobs, step.prompt_logprobs, done)
+        return PendingResult(token_ids, logprob_batch_slots, logprobs, step.prompt_logprobs, done)
 
     def _decode(self, chunks: Chunks, shape: BatchShape) -> Tensor:
         """Run the model up to its head; return [rows, hidden size]."""
@@ -128,12 +130,14 @@ class Runner:
         return self._model(embeddings, self._buffer.view(shape))
 
     def _embed(self, chunks: Chunks) -> Tensor:
-        seats = self._buffer.field("seats", chunks.num_rows)
+        batch_slots = self._buffer.field("batch_slots", chunks.num_rows)
         positions = self._buffer.field("positions", chunks.num_rows)
         tables = self._adapters.table_batch(EMBEDDING, chunks.per_row(chunks.slots))
-        embeddings = self._model.embedding(self._seats.token_ids[seats, positions], tables)
-        for index in np.flatnonzero(self._seats.has_embeddings[chunks.seats]).tolist():
-            given = self._seats.occupants[int(chunks.seats[index])].prompt_embeddings
+        embeddings = self._model.embedding(
+            self._batch_slots.token_ids[batch_slots, positions], tables
+        )
+        for index in np.flatnonzero(self._batch_slots.has_embeddings[chunks.batch_slots]).tolist():
+            given = self._batch_slots.occupants[int(chunks.batch_slots[index])].prompt_embeddings
             assert given is not None
             given = given[chunks.first_positions[index] :][: chunks.lengths[index]]
             rows = embeddings[chunks.first_rows[index] :][: len(given)]
@@ -144,22 +148,25 @@ class Runner:
         return self._model.head(hidden, self._adapters.table_batch(HEAD, row_slots))
 
     def _score_choices(
-        self, logits: Tensor, seats: Ints, token_ids: Tensor
+        self, logits: Tensor, batch_slots: Ints, token_ids: Tensor
     ) -> tuple[list[int], PendingLogprobs | None]:
-        rows = np.flatnonzero(self._seats.top_counts[seats] >= 0)
+        rows = np.flatnonzero(self._batch_slots.top_counts[batch_slots] >= 0)
         if not len(rows):
             return [], None
-        chosen, counts = to_device(rows, self._device), self._seats.top_counts[seats[rows]].tolist()
-        return seats[rows].tolist(), PendingLogprobs(
+        chosen, counts = (
+            to_device(rows, self._device),
+            self._batch_slots.top_counts[batch_slots[rows]].tolist(),
+        )
+        return batch_slots[rows].tolist(), PendingLogprobs(
             logits[chosen], token_ids[chosen].clamp(min=0), counts
         )
 
     def _score_prompt(self, hidden: Tensor, chunks: Chunks, index: int) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens that one chunk's rows predict."""
-        seat, first = int(chunks.seats[index]), int(chunks.first_positions[index])
-        occupant = self._seats.occupants[seat]
+        batch_slot, first = int(chunks.batch_slots[index]), int(chunks.first_positions[index])
+        occupant = self._batch_slots.occupants[batch_slot]
         end = min(first + int(chunks.lengths[index]) + 1, occupant.num_prompt_tokens)
-        targets = self._seats.token_ids[seat, first + 1 : end]
+        targets = self._batch_slots.token_ids[batch_slot, first + 1 : end]
         blocks = []
         for start in range(0, len(targets), _SCORED_ROWS_AT_ONCE):
             token_ids = targets[start : start + _SCORED_ROWS_AT_ONCE]

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.engine.scheduling.plan import Admission
+from loramux.engine.scheduling.plan import NewSequence
+from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import to_device
-from loramux.engine.worker.seats import Seats
 from loramux_kernels.interface import Kernels
 from loramux_kernels.tiles import Ints
 
@@ -35,58 +35,69 @@ def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
 class Sampler:
     """Every shard samples the same tokens from the same logits, so none has to be sent any."""
 
-    def __init__(self, kernels: Kernels, seats: Seats) -> None:
-        num_seats = len(seats.token_ids)
+    def __init__(self, kernels: Kernels, batch_slots: BatchSlots) -> None:
+        max_sequences = len(batch_slots.token_ids)
         self._kernels = kernels
-        self._seats = seats
-        self._device = seats.token_ids.device
-        self._options = np.zeros((num_seats, 4), np.float32)  # as `Kernels.sample` takes them
-        self._seeds = np.zeros(num_seats, np.uint64)
-        self._top_k = np.zeros(num_seats, np.int64)
-        self._first_free_position = np.zeros(num_seats, np.int64)  # where stop tokens are allowed
-        self._penalties = np.zeros((num_seats, 5), np.float32)
-        self._is_penalised = np.zeros(num_seats, bool)
-        self._is_biased = np.zeros(num_seats, bool)
+        self._batch_slots = batch_slots
+        self._device = batch_slots.token_ids.device
+        self._options = np.zeros((max_sequences, 4), np.float32)  # as `Kernels.sample` takes them
+        self._seeds = np.zeros(max_sequences, np.uint64)
+        self._top_k = np.zeros(max_sequences, np.int64)
+        self._first_free_position = np.zeros(
+            max_sequences, np.int64
+        )  # where stop tokens are allowed
+        self._penalties = np.zeros((max_sequences, 5), np.float32)
+        self._is_penalised = np.zeros(max_sequences, bool)
+        self._is_biased = np.zeros(max_sequences, bool)
 
-    def admit(self, admission: Admission) -> None:
-        seat, params, prompt_end = admission.seat, admission.params, admission.num_prompt_tokens
+    def admit(self, new: NewSequence) -> None:
+        batch_slot, params, prompt_end = new.batch_slot, new.params, new.num_prompt_tokens
         temperature = min(params.temperature or 0.0, _MOST_TEMPERATURE)
         is_greedy = temperature < _LEAST_TEMPERATURE
-        self._options[seat] = 0 if is_greedy else temperature, -np.inf, params.min_p, params.top_p
-        self._seeds[seat] = (params.seed or 0) % 2**64
-        self._top_k[seat] = 0 if is_greedy else min(max(params.top_k or 0, 0), 2**31)
-        self._first_free_position[seat] = prompt_end + min(params.min_tokens, 2**31)
+        self._options[batch_slot] = (
+            0 if is_greedy else temperature,
+            -np.inf,
+            params.min_p,
+            params.top_p,
+        )
+        self._seeds[batch_slot] = (params.seed or 0) % 2**64
+        self._top_k[batch_slot] = 0 if is_greedy else min(max(params.top_k or 0, 0), 2**31)
+        self._first_free_position[batch_slot] = prompt_end + min(params.min_tokens, 2**31)
         strengths = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
-        first_token = 0 if admission.prompt_embeddings is None else prompt_end
-        self._penalties[seat] = (*strengths, first_token, prompt_end)
-        self._is_penalised[seat] = strengths != (1, 0, 0)
-        self._is_biased[seat] = bool(params.logit_bias)
+        first_token = 0 if new.prompt_embeddings is None else prompt_end
+        self._penalties[batch_slot] = (*strengths, first_token, prompt_end)
+        self._is_penalised[batch_slot] = strengths != (1, 0, 0)
+        self._is_biased[batch_slot] = bool(params.logit_bias)
 
     def __call__(
-        self, logits: Tensor, seats: Ints, positions: Ints, masks: Mapping[int, Ints]
+        self, logits: Tensor, batch_slots: Ints, positions: Ints, masks: Mapping[int, Ints]
     ) -> Tensor:
-        """Choose the token at `positions` for each of `seats`, and add it to the seat's tokens.
+        """Choose the token at `positions` for each of `batch_slots`, and append it there.
 
-        `masks` are grammars', by seat.
+        `masks` are grammars', by batch slot.
         """
-        is_held = positions < self._first_free_position[seats]
-        is_biased, is_penalised = self._is_biased[seats], self._is_penalised[seats]
+        is_held = positions < self._first_free_position[batch_slots]
+        is_biased, is_penalised = self._is_biased[batch_slots], self._is_penalised[batch_slots]
         if masks or (is_held | is_biased | is_penalised).any():
             logits = logits.to(torch.float32, copy=True)
-            self._add_biases(logits, seats, is_biased, is_held)
-            self._penalise(logits, seats, positions, np.flatnonzero(is_penalised))
-            self._apply_masks(logits, seats, masks)
-        options, keys, places = self._upload(seats, positions)
-        self._set_top_k_floors(options, logits, self._top_k[seats])
+            self._add_biases(logits, batch_slots, is_biased, is_held)
+            self._penalise(logits, batch_slots, positions, np.flatnonzero(is_penalised))
+            self._apply_masks(logits, batch_slots, masks)
+        options, keys, places = self._upload(batch_slots, positions)
+        self._set_top_k_floors(options, logits, self._top_k[batch_slots])
         token_ids = self._kernels.sample(logits, options, keys)
         # A failed row runs once more before the scheduler learns of it, and needs a real token.
-        self._seats.token_ids.view(-1).index_copy_(0, places, token_ids.clamp(min=0))
+        self._batch_slots.token_ids.view(-1).index_copy_(0, places, token_ids.clamp(min=0))
         return token_ids
 
-    def _upload(self, seats: Ints, positions: Ints) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's options, noise keys and place among the seats' tokens, in one copy."""
-        places = seats.astype(np.int64) * self._seats.token_ids.shape[1] + positions
-        arrays = (self._options[seats], noise_keys(self._seeds[seats], positions), places)
+    def _upload(self, batch_slots: Ints, positions: Ints) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's options, noise keys and place among the batch slots' tokens, in one copy."""
+        places = batch_slots.astype(np.int64) * self._batch_slots.token_ids.shape[1] + positions
+        arrays = (
+            self._options[batch_slots],
+            noise_keys(self._seeds[batch_slots], positions),
+            places,
+        )
         words = [array.view(np.int32).ravel() for array in arrays]
         uploaded = to_device(np.concatenate(words), self._device)
         options, keys, flat_places = uploaded.split([len(part) for part in words])
@@ -97,12 +108,16 @@ class Sampler:
         )
 
     def _add_biases(
-        self, logits: Tensor, seats: Ints, is_biased: NDArray[np.bool_], is_held: NDArray[np.bool_]
+        self,
+        logits: Tensor,
+        batch_slots: Ints,
+        is_biased: NDArray[np.bool_],
+        is_held: NDArray[np.bool_],
     ) -> None:
         """`min_tokens` is one more bias: minus infinity on the stop tokens."""
         places, values = [], []
         for row in np.flatnonzero(is_biased | is_held).tolist():
-            params = self._seats.occupants[int(seats[row])].params
+            params = self._batch_slots.occupants[int(batch_slots[row])].params
             held = dict.fromkeys(params.stop_token_ids if is_held[row] else (), -np.inf)
             for token_id, bias in (params.logit_bias | held).items():
                 places.append(row * logits.shape[1] + token_id)
@@ -112,17 +127,17 @@ class Sampler:
             logits.view(-1).index_add_(0, to_device(np.array(places), self._device), biases)
 
     def _penalise(
-        self, logits: Tensor, seats: Ints, positions: Ints, rows: NDArray[np.intp]
+        self, logits: Tensor, batch_slots: Ints, positions: Ints, rows: NDArray[np.intp]
     ) -> None:
         if not len(rows):
             return
         length = int(positions[rows].max())
-        indices = to_device(np.stack([rows, seats[rows], positions[rows]]), self._device)
-        penalties = to_device(self._penalties[seats[rows]], self._device)
+        indices = to_device(np.stack([rows, batch_slots[rows], positions[rows]]), self._device)
+        penalties = to_device(self._penalties[batch_slots[rows]], self._device)
         repetition, presence, frequency, first_token, prompt_end = penalties.split(1, dim=1)
         places = torch.arange(length, device=self._device)
         exists = (places >= first_token) & (places < indices[2, :, None])
-        token_ids = self._seats.token_ids[indices[1], :length].long().masked_fill_(~exists, 0)
+        token_ids = self._batch_slots.token_ids[indices[1], :length].long().masked_fill_(~exists, 0)
 
         chosen = logits[indices[0]]
         in_text = torch.zeros_like(chosen).scatter_add_(1, token_ids, exists.float())
@@ -132,13 +147,13 @@ class Sampler:
         chosen = torch.where(in_text > 0, discouraged, chosen)
         logits[indices[0]] = chosen - frequency * in_output - presence * (in_output > 0)
 
-    def _apply_masks(self, logits: Tensor, seats: Ints, masks: Mapping[int, Ints]) -> None:
+    def _apply_masks(self, logits: Tensor, batch_slots: Ints, masks: Mapping[int, Ints]) -> None:
         if not masks:
             return
-        rows = np.flatnonzero(np.isin(seats, list(masks)))
+        rows = np.flatnonzero(np.isin(batch_slots, list(masks)))
         words = np.zeros((len(rows), -(-logits.shape[1] // 32)), np.int32)
-        for mask_row, seat in zip(words, seats[rows].tolist(), strict=True):
-            mask_row[: len(masks[seat])] = masks[seat][: len(mask_row)]
+        for mask_row, batch_slot in zip(words, batch_slots[rows].tolist(), strict=True):
+            mask_row[: len(masks[batch_slot])] = masks[batch_slot][: len(mask_row)]
         shifts = torch.arange(32, dtype=torch.int32, device=self._device)
         bits = (to_device(words, self._device)[..., None] >> shifts) & 1
         is_banned = bits.flatten(1)[:, : logits.shape[1]] == 0

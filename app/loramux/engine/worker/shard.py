@@ -17,12 +17,12 @@ from loramux.config import EngineSettings
 from loramux.engine.messages import EngineLimits
 from loramux.engine.worker import sizing
 from loramux.engine.worker.adapter_loader import AdapterLoader
-from loramux.engine.worker.adapter_pages import AdapterPages, count_slots
+from loramux.engine.worker.adapter_pages import AdapterPages, count_adapter_slots
 from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape
+from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
 from loramux.engine.worker.runner import Runner
 from loramux.engine.worker.sampler import Sampler
-from loramux.engine.worker.seats import Seats
 from loramux.errors import SettingsError
 from loramux.models.batch import TableBatch
 from loramux.models.checkpoint import open_checkpoint
@@ -74,11 +74,13 @@ class Shard:
             device=str(device),
             dtype=str(parts.dtype).removeprefix("torch."),
         )
-        num_seats = sizing.count_seats(settings)
-        seats = Seats(num_seats, self.limits.max_model_len, PAGE_TOKENS, device)
+        max_sequences = sizing.count_batch_slots(settings)
+        batch_slots = BatchSlots(max_sequences, self.limits.max_model_len, PAGE_TOKENS, device)
         layers = self.pool.view(-1, *parts.layout.page_shape()).unbind(1)
-        kv = [PagedKV(pages, seats.page_tables) for pages in layers]
-        adapters = AdapterPages(self.pool, parts.layout, parts.kernels, count_slots(num_seats))
+        kv = [PagedKV(pages, batch_slots.block_tables) for pages in layers]
+        adapters = AdapterPages(
+            self.pool, parts.layout, parts.kernels, count_adapter_slots(max_sequences)
+        )
         buffer = BatchBuffer(
             parts.layout,
             parts.kernels,
@@ -93,7 +95,9 @@ class Shard:
             _compile_outside_graphs(parts, model, adapters)
             if settings.cuda_graphs and parallel.capturable:
                 graphs = _capture(settings, parts, model, buffer)
-        self.runner = Runner(model, seats, adapters, buffer, Sampler(parts.kernels, seats), graphs)
+        self.runner = Runner(
+            model, batch_slots, adapters, buffer, Sampler(parts.kernels, batch_slots), graphs
+        )
         pack = _choose_packer(settings, description, parts, self.fork_server)
         self.loader = AdapterLoader(pack, self.pool, adapters)
         logger.info(
@@ -138,8 +142,8 @@ def _allocate_pool(num_pages: int, parts: Parts) -> Tensor:
 def _capture(
     settings: EngineSettings, parts: Parts, model: Decoder, buffer: BatchBuffer
 ) -> StepGraphs:
-    num_seats, layout = sizing.count_seats(settings), parts.layout
-    shapes = list(plan_shapes(num_seats, settings.max_batch_tokens, layout.shards_lora))
+    max_sequences, layout = sizing.count_batch_slots(settings), parts.layout
+    shapes = list(plan_shapes(max_sequences, settings.max_batch_tokens, layout.shards_lora))
     max_rows = max(shape.num_rows for shape in shapes)
     hidden = model.embedding.weight.new_zeros(max_rows, layout.spec.hidden_size)
 

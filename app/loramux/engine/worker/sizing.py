@@ -9,7 +9,7 @@ import torch
 
 from loramux.adapters.weights import MAX_LORA_RANK
 from loramux.config import EngineSettings
-from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_slots
+from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.errors import SettingsError
 from loramux.models.layout import PAGE_TOKENS, ShardLayout
 from loramux.models.spec import ModelSpec
@@ -57,7 +57,7 @@ def choose_model_len(settings: EngineSettings, spec: ModelSpec) -> int:
     return settings.max_model_len or spec.max_positions
 
 
-def count_seats(settings: EngineSettings) -> int:
+def count_batch_slots(settings: EngineSettings) -> int:
     """Every running sequence must be able to have a token in every step."""
     return min(settings.max_sequences, settings.max_batch_tokens)
 
@@ -114,11 +114,11 @@ def _host_memory_bytes() -> int:
 
 def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.dtype) -> int:
     """A generous bound on what steps and tables take besides the weights and the pool."""
-    spec, num_seats = layout.spec, count_seats(settings)
+    spec, max_sequences = layout.spec, count_batch_slots(settings)
     widths = 8 * spec.hidden_size + 8 * spec.intermediate_size // layout.parallel.size
     row_bytes = widths * dtype.itemsize + 12 * MAX_LORA_RANK * 4
     activations = settings.max_batch_tokens * max(spec.experts_per_token, 1) * row_bytes
-    logits = 8 * max(num_seats, 256) * spec.vocab_size * 4
-    tables = 4 * count_slots(num_seats) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
-    tokens = 5 * num_seats * choose_model_len(settings, spec)
+    logits = 8 * max(max_sequences, 256) * spec.vocab_size * 4
+    tables = 4 * count_adapter_slots(max_sequences) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
+    tokens = 5 * max_sequences * choose_model_len(settings, spec)
     return 2 * activations + logits + tables + tokens  # twice: inside the graphs, and outside

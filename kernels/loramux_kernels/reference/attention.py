@@ -1,4 +1,4 @@
-"""The twins of the kernels that write and read paged KV."""
+"""PyTorch references for the kernels that write and read paged KV."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from loramux_kernels.interface import AttentionTiles, HeadNorms, TokenPlaces
 from loramux_kernels.paging import PagedKV
-from loramux_kernels.tiles import FIRST_KEY, FIRST_POSITION, FIRST_ROW, NUM_ROWS, SEAT
-from loramux_kernels.twins.elementwise import rms_norm, with_delta
+from loramux_kernels.reference.elementwise import rms_norm, with_delta
+from loramux_kernels.tiles import BATCH_SLOT, FIRST_KEY, FIRST_POSITION, FIRST_ROW, NUM_ROWS
 
 _MAX_GATHERED_KEYS = 16384  # bounds the copy of KV that one batched product makes
 
@@ -42,9 +42,9 @@ def rope_and_store(
         first, second, rest = x.split([half, half, head_dim - 2 * half], dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
-    real = places.seats >= 0
+    real = places.batch_slots >= 0
     positions = places.positions[real]
-    pages = kv.page_tables[places.seats[real], positions // page_tokens]
+    pages = kv.block_tables[places.batch_slots[real], positions // page_tokens]
     values = values.to(kv.pages.dtype)
     keys = rotate(keys).to(values.dtype).where(values.isfinite(), torch.nan)
     stored = torch.stack([keys, values.nan_to_num(0, 0, 0)], dim=2)
@@ -105,7 +105,7 @@ def _lay_out(table: Tensor, kv: PagedKV, window: int) -> tuple[Tensor, Tensor, T
     key_positions = torch.arange(int(positions.max()) + 1, device=table.device)
     # Padding repeats a sequence's last key, since a mask alone would not silence a stale NaN.
     held = key_positions.minimum(positions[:, -1:])
-    pages = kv.page_tables[table[:, SEAT, None], held // page_tokens].long()
+    pages = kv.block_tables[table[:, BATCH_SLOT, None], held // page_tokens].long()
     tokens = pages * (kv.pages.stride(0) // head_dim) + held % page_tokens
     planes = torch.arange(2 * num_kv_heads, device=table.device).view(-1, 2, 1) * page_tokens
     distances = positions[:, None, :, None] - key_positions

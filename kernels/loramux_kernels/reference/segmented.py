@@ -1,4 +1,4 @@
-"""The twins of the kernels that give each run of rows its own weights."""
+"""PyTorch references for the kernels that give each run of rows its own weights."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,7 +34,7 @@ def lora_tile_rows(num_rows: int) -> int:
     return 128
 
 
-class _Group(NamedTuple):
+class _TileGroup(NamedTuple):
     """Tiles of one rank and of like height, which run as one batched product."""
 
     lora_rank: int
@@ -58,7 +58,7 @@ class _Factors:
         pages = adapters.page_tables[slots].cpu().numpy()
         # What to add to the number of a line in each page of an adapter, to find it in the pool.
         self._shifts = (pages - np.arange(pages.shape[1])) * adapters.lines_per_page
-        self._groups: dict[bytes, list[_Group]] = {}
+        self._groups: dict[bytes, list[_TileGroup]] = {}
 
     @classmethod
     def of(cls, tiles: LoraTiles, adapters: PagedAdapters) -> "_Factors":
@@ -68,7 +68,7 @@ class _Factors:
         factors: _Factors = memo["factors"]
         return factors
 
-    def locate(self, entry: int, num_slices: int, width: int) -> Iterator[tuple[_Group, Lines]]:
+    def locate(self, entry: int, num_slices: int, width: int) -> Iterator[tuple[_TileGroup, Lines]]:
         """Each group, and where in the pool its factors lie: [tiles, rank * lines of a row]."""
         entries = entry + 2 * num_slices * self._table[:, EXPERT]
         first_lines, lora_ranks = self._descriptors[self._owners, entries].T
@@ -80,17 +80,17 @@ class _Factors:
             lines = first_lines[group.tiles] + np.arange(num_lines, dtype=np.int32)
             yield group, lines + self._shifts[group.owners, lines // self._adapters.lines_per_page]
 
-    def _group(self, lora_ranks: Ints) -> Iterator[_Group]:
+    def _group(self, lora_ranks: Ints) -> Iterator[_TileGroup]:
         kinds = 2 * lora_ranks + (self._table[:, NUM_ROWS] > _SHORT_TILE_ROWS)
         for kind in set(kinds.tolist()) - {0, 1}:
             tiles = np.flatnonzero(kinds == kind)[:, None]
             first_rows, num_rows = self._table[tiles, FIRST_ROW], self._table[tiles, NUM_ROWS]
             rows = first_rows + np.minimum(np.arange(num_rows.max()), num_rows - 1)
             on_device = torch.from_numpy(rows.ravel()).to(self._adapters.lines.device)
-            yield _Group(kind // 2, tiles, self._owners[tiles], on_device)
+            yield _TileGroup(kind // 2, tiles, self._owners[tiles], on_device)
 
 
-def _copy_out(pool: Tensor, group: _Group, lines: Lines, width: int) -> Tensor:
+def _copy_out(pool: Tensor, group: _TileGroup, lines: Lines, width: int) -> Tensor:
     """A group's factors, as float32 [tiles, rank, width]."""
     found = pool.index_select(0, torch.from_numpy(lines.ravel()).to(pool.device))
     return found.view(len(lines), group.lora_rank, -1)[..., :width].float()
@@ -111,23 +111,25 @@ def lora_shrink(
     x: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, num_slices: int
 ) -> Tensor:
     factors, width = _Factors.of(tiles, adapters), x.shape[1]
-    low = x.new_zeros(1, len(x), num_slices, tiles.max_lora_rank, dtype=torch.float32)
+    a_output = x.new_zeros(1, len(x), num_slices, tiles.max_lora_rank, dtype=torch.float32)
     for index in range(num_slices):
         for group, lines in factors.locate(entry + 2 * index, num_slices, width):
             inputs = x.index_select(0, group.rows).view(len(lines), -1, width).float()
             products = torch.bmm(inputs, _copy_out(adapters.lines, group, lines, width).mT)
-            low[0, :, index, : group.lora_rank].index_copy_(0, group.rows, products.flatten(0, 1))
-    return low
+            a_output[0, :, index, : group.lora_rank].index_copy_(
+                0, group.rows, products.flatten(0, 1)
+            )
+    return a_output
 
 
 def lora_expand(
-    low: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
+    a_output: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
 ) -> Tensor:
-    factors, pool, low = _Factors.of(tiles, adapters), adapters.lines, low.sum(0)
-    delta = pool.new_zeros(len(low), sum(widths))
+    factors, pool, a_output = _Factors.of(tiles, adapters), adapters.lines, a_output.sum(0)
+    delta = pool.new_zeros(len(a_output), sum(widths))
     for index, columns in enumerate(delta.split_with_sizes(widths, dim=1)):
         for group, lines in factors.locate(entry + 2 * index + 1, len(widths), widths[index]):
-            inputs = low[:, index, : group.lora_rank].index_select(0, group.rows)
+            inputs = a_output[:, index, : group.lora_rank].index_select(0, group.rows)
             if len(inputs) == len(lines) and pool.is_cpu and pool.dtype == torch.float32:
                 products = _sum_in_place(pool, lines, inputs)[:, : widths[index]]
             else:
@@ -149,7 +151,7 @@ def adapter_rows(
 
 
 def routed_tiles(
-    keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_lanes: int
+    keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_programs: int
 ) -> Tiles:
     runs, rows = keys if by_slot else keys // num_slots, torch.arange(len(keys), device=keys.device)
     first_rows = rows[(rows - torch.searchsorted(runs, runs)) % max_rows == 0]
@@ -158,10 +160,10 @@ def routed_tiles(
     table[:, NUM_ROWS] = first_rows.diff(append=rows[-1:] + 1)
     table[:, SLOT], table[:, EXPERT] = keys[first_rows] % num_slots, keys[first_rows] // num_slots
     table[:, END] = EVERYTHING
-    return Tiles(table, keys.new_tensor([len(table)]), max_rows, num_lanes)
+    return Tiles(table, keys.new_tensor([len(table)]), max_rows, num_programs)
 
 
-def expert_matmul(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
+def grouped_gemm(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
     out = x.new_empty(len(x), weights.shape[1])
     for tile in tiles.used().tolist():
         rows = slice(tile[FIRST_ROW], tile[FIRST_ROW] + tile[NUM_ROWS])

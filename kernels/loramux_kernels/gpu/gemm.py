@@ -11,7 +11,7 @@ _OUTPUTS_PER_PROGRAM, _MOST_INPUTS_AT_ONCE = 2, 2048
 
 
 @triton.jit
-def _one_row_kernel(
+def _gemv_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
     num_outputs, num_inputs = weight.shape
     out = x.new_empty(1, num_outputs)
-    _one_row_kernel[(triton.cdiv(num_outputs, _OUTPUTS_PER_PROGRAM),)](
+    _gemv_kernel[(triton.cdiv(num_outputs, _OUTPUTS_PER_PROGRAM),)](
         x,
         weight,
         bias,

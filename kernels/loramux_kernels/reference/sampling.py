@@ -1,4 +1,4 @@
-"""The twin of the sampling kernel. It sorts where the kernel rejects, and draws the same token."""
+"""The reference sampler. It sorts where the kernel rejects, and draws the same token."""
 
 import torch
 from torch import Tensor
@@ -37,8 +37,8 @@ def _draw(logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
     scores = scores.masked_fill((logits < least_logit) | (scores < min_p.log()), -torch.inf)
     if (top_p < 1).any():
         ordered = scores.sort(dim=1, descending=True).values
-        mass = ordered.softmax(1).cumsum(1)
-        last_kept = (mass[:, :-1] < top_p).sum(1, keepdim=True)
+        cumulative = ordered.softmax(1).cumsum(1)
+        last_kept = (cumulative[:, :-1] < top_p).sum(1, keepdim=True)
         dropped = (scores < ordered.gather(1, last_kept)) & (top_p < 1)
         scores = scores.masked_fill(dropped, -torch.inf)
     return (scores + _gumbel_noise(noise_keys, logits.shape[1])).argmax(1)

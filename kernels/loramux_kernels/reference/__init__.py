@@ -1,12 +1,12 @@
 """The kernels in plain PyTorch. `interface.py` has their contracts."""
 
-from loramux_kernels.twins.attention import attention, prefill_tile_rows, rope_and_store
-from loramux_kernels.twins.elementwise import add_rms_norm, silu_and_multiply
-from loramux_kernels.twins.linear import linear
-from loramux_kernels.twins.sampling import sample
-from loramux_kernels.twins.segmented import (
+from loramux_kernels.reference.attention import attention, prefill_tile_rows, rope_and_store
+from loramux_kernels.reference.elementwise import add_rms_norm, silu_and_multiply
+from loramux_kernels.reference.gemm import linear
+from loramux_kernels.reference.sampling import sample
+from loramux_kernels.reference.segmented import (
     adapter_rows,
-    expert_matmul,
+    grouped_gemm,
     lora_expand,
     lora_shrink,
     lora_tile_rows,
@@ -20,7 +20,7 @@ __all__ = [
     "adapter_rows",
     "add_rms_norm",
     "attention",
-    "expert_matmul",
+    "grouped_gemm",
     "linear",
     "lora_expand",
     "lora_shrink",

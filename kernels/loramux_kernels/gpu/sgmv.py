@@ -16,9 +16,9 @@ from loramux_kernels.tiles import LoraTiles
 
 RANK_BLOCK = tl.constexpr(columns.RANK_BLOCK)
 
-# Tuned on an H100, on an 8B Llama's step with 64 tokens and 64 rank-16 adapters. Parts of 8 lines
-# beat parts of 4 by 0.1 ms. Other counts of warps, stages and registers were within 0.2 ms.
-_LINES_PER_PART = 8
+# Tuned on an H100, on an 8B Llama's step with 64 tokens and 64 rank-16 adapters. Splits of 8 lines
+# beat splits of 4 by 0.1 ms. Other counts of warps, stages and registers were within 0.2 ms.
+_LINES_PER_SPLIT = 8
 _SHRINK_STAGES, _EXPAND_STAGES = 5, 4
 _FLOAT32_STAGES = 2  # or shared memory runs out
 
@@ -74,9 +74,9 @@ def _locate_runs(
 
 
 @triton.jit(do_not_specialize=["entry", "num_rows", "table_stride"])
-def _shrink_kernel(
+def _sgmv_shrink_kernel(
     x_ptr: tl.tensor,
-    low_ptr: tl.tensor,
+    a_output_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     page_tables_ptr: tl.tensor,
     descriptors_ptr: tl.tensor,
@@ -91,14 +91,14 @@ def _shrink_kernel(
     NUM_ENTRIES: tl.constexpr,
     LINE: tl.constexpr,
     LINES_PER_PAGE: tl.constexpr,
-    LINES_PER_PART: tl.constexpr,
+    LINES_PER_SPLIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
-    """One program: one part of the input's width, for one slice, for each tile of its lane."""
-    part, slice_index = tl.program_id(0), tl.program_id(1)
+    """One program: one split of the input's width, for one slice, for its share of the tiles."""
+    split, slice_index = tl.program_id(0), tl.program_id(1)
     LINES_PER_ROW: tl.constexpr = (WIDTH + LINE - 1) // LINE
-    part_start = part * LINES_PER_PART
-    part_lines = tl.minimum(LINES_PER_PART, LINES_PER_ROW - part_start)
+    split_start = split * LINES_PER_SPLIT
+    split_lines = tl.minimum(LINES_PER_SPLIT, LINES_PER_ROW - split_start)
     across = tl.arange(0, LINE)
 
     for tile in range(tl.program_id(2), tl.load(count_ptr), tl.num_programs(2)):
@@ -117,23 +117,23 @@ def _shrink_kernel(
         for first_rank in range(tl.load(tile_ptr + START), end_rank, RANK_BLOCK):
             ranks = first_rank + tl.arange(0, RANK_BLOCK)
             in_rank = ranks < lora_rank
-            starts = first_line + ranks * LINES_PER_ROW + part_start
+            starts = first_line + ranks * LINES_PER_ROW + split_start
             heads, tails, left_in_page = _locate_runs(
-                table_ptr, starts, part_lines, in_rank, LINES_PER_PAGE
+                table_ptr, starts, split_lines, in_rank, LINES_PER_PAGE
             )
             total = tl.zeros((BLOCK_ROWS, RANK_BLOCK), tl.float32)
-            for step in range(part_lines):
+            for step in range(split_lines):
                 lines = tl.where(step < left_in_page, heads, tails) + step
                 a_ptrs = pool_ptr + lines[:, None] * LINE + across[None, :]
                 a = tl.load(a_ptrs, mask=in_rank[:, None], other=0.0)
-                inputs = (part_start + step) * LINE + across
+                inputs = (split_start + step) * LINE + across
                 x_mask = in_tile[:, None] & (inputs < WIDTH)[None, :]
                 x = tl.load(x_ptr + rows[:, None] * WIDTH + inputs[None, :], mask=x_mask, other=0.0)
                 total = tl.dot(x, tl.trans(a), total, input_precision="ieee")
 
-            low_rows = (part * num_rows + rows) * NUM_SLICES + slice_index
-            low_ptrs = low_ptr + low_rows[:, None] * max_lora_rank + ranks[None, :]
-            tl.store(low_ptrs, total, mask=in_tile[:, None])
+            a_output_rows = (split * num_rows + rows) * NUM_SLICES + slice_index
+            a_output_ptrs = a_output_ptr + a_output_rows[:, None] * max_lora_rank + ranks[None, :]
+            tl.store(a_output_ptrs, total, mask=in_tile[:, None])
 
 
 def lora_shrink(
@@ -141,12 +141,14 @@ def lora_shrink(
 ) -> Tensor:
     num_rows, width = x.shape
     lines_per_row = adapters.lines_per_row(width)
-    lines_per_part = min(_LINES_PER_PART, lines_per_row, adapters.lines_per_page)
-    num_parts = triton.cdiv(lines_per_row, lines_per_part)
-    low = x.new_empty(num_parts, num_rows, num_slices, tiles.max_lora_rank, dtype=torch.float32)
-    _shrink_kernel[num_parts, num_slices, tiles.shrink.num_lanes](
+    lines_per_split = min(_LINES_PER_SPLIT, lines_per_row, adapters.lines_per_page)
+    num_splits = triton.cdiv(lines_per_row, lines_per_split)
+    a_output = x.new_empty(
+        num_splits, num_rows, num_slices, tiles.max_lora_rank, dtype=torch.float32
+    )
+    _sgmv_shrink_kernel[num_splits, num_slices, tiles.shrink.num_programs](
         x,
-        low,
+        a_output,
         adapters.lines,
         adapters.page_tables,
         adapters.descriptors,
@@ -161,34 +163,34 @@ def lora_shrink(
         NUM_ENTRIES=adapters.descriptors.shape[1],
         LINE=adapters.line_width,
         LINES_PER_PAGE=adapters.lines_per_page,
-        LINES_PER_PART=lines_per_part,
+        LINES_PER_SPLIT=lines_per_split,
         BLOCK_ROWS=tiles.shrink.max_rows,
         num_stages=_SHRINK_STAGES if x.element_size() == 2 else _FLOAT32_STAGES,
     )
-    return low
+    return a_output
 
 
 @triton.jit
-def _sum_parts(
+def _sum_splits(
     row_ptrs: tl.tensor,
-    part_stride: tl.tensor,
+    split_stride: tl.tensor,
     ranks: tl.tensor,
     in_tile: tl.tensor,
     in_rank: tl.tensor,
-    NUM_PARTS: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """One block of A @ x, from the shrink's parts."""
+    """One block of A @ x, from the shrink's splits."""
     ptrs = row_ptrs[:, None] + ranks[None, :]
-    low = tl.load(ptrs, mask=in_tile[:, None], other=0.0)
-    for part in tl.static_range(1, NUM_PARTS):
-        low += tl.load(ptrs + part * part_stride, mask=in_tile[:, None], other=0.0)
+    a_output = tl.load(ptrs, mask=in_tile[:, None], other=0.0)
+    for split in tl.static_range(1, NUM_SPLITS):
+        a_output += tl.load(ptrs + split * split_stride, mask=in_tile[:, None], other=0.0)
     # Masked after the load, because a mask across a row would stop it being vectorised.
-    return tl.where(in_rank[None, :], low, 0.0)
+    return tl.where(in_rank[None, :], a_output, 0.0)
 
 
 @triton.jit(do_not_specialize=["entry", "num_rows", "table_stride"])
-def _expand_kernel(
-    low_ptr: tl.tensor,
+def _sgmv_expand_kernel(
+    a_output_ptr: tl.tensor,
     delta_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     page_tables_ptr: tl.tensor,
@@ -204,13 +206,13 @@ def _expand_kernel(
     WIDTH_2: tl.constexpr,
     NUM_SLICES: tl.constexpr,
     NUM_ENTRIES: tl.constexpr,
-    NUM_PARTS: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
     LINE: tl.constexpr,
     LINES_PER_PAGE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     GROUP_LINES: tl.constexpr,
 ) -> None:
-    """One program: one group of one slice's lines, for each tile of its lane."""
+    """One program: one group of one slice's lines, for its share of the tiles."""
     GROUP: tl.constexpr = GROUP_LINES * LINE
     GROUPS_0: tl.constexpr = (WIDTH_0 + GROUP - 1) // GROUP
     GROUPS_1: tl.constexpr = (WIDTH_1 + GROUP - 1) // GROUP
@@ -222,7 +224,7 @@ def _expand_kernel(
     group_start = (tl.program_id(0) - past_0 * GROUPS_0 - past_1 * GROUPS_1) * GROUP_LINES
     group_lines = tl.minimum(GROUP_LINES, lines_per_row - group_start)
     across = tl.arange(0, LINE)[None, :]
-    part_stride = num_rows.to(tl.int64) * NUM_SLICES * max_lora_rank
+    split_stride = num_rows.to(tl.int64) * NUM_SLICES * max_lora_rank
     dtype = delta_ptr.dtype.element_ty
 
     for tile in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
@@ -240,7 +242,7 @@ def _expand_kernel(
         first_line += group_start
         first_step, end_step = tl.load(tile_ptr + START), tl.load(tile_ptr + END)
         end_step = tl.minimum(end_step, group_lines)
-        low_ptrs = low_ptr + (rows * NUM_SLICES + slice_index) * max_lora_rank
+        a_output_ptrs = a_output_ptr + (rows * NUM_SLICES + slice_index) * max_lora_rank
         out_ptrs = delta_ptr + rows[:, None] * (WIDTH_0 + WIDTH_1 + WIDTH_2)
         out_ptrs += past_0 * WIDTH_0 + past_1 * WIDTH_1
 
@@ -251,13 +253,15 @@ def _expand_kernel(
             heads, tails, left_in_page = _locate_runs(
                 table_ptr, first_line + ranks * lines_per_row, group_lines, in_rank, LINES_PER_PAGE
             )
-            low = _sum_parts(low_ptrs, part_stride, ranks, in_tile, in_rank, NUM_PARTS).to(dtype)
+            a_output = _sum_splits(
+                a_output_ptrs, split_stride, ranks, in_tile, in_rank, NUM_SPLITS
+            ).to(dtype)
             for step in range(first_step, end_step):
                 lines = tl.where(step < left_in_page, heads, tails) + step
                 b_ptrs = pool_ptr + lines[:, None] * LINE + across
                 b = tl.load(b_ptrs, mask=in_rank[:, None], other=0.0)
                 outputs = (group_start + step) * LINE + across
-                delta = tl.dot(low, b, input_precision="ieee").to(dtype)
+                delta = tl.dot(a_output, b, input_precision="ieee").to(dtype)
                 tl.store(out_ptrs + outputs, delta, mask=in_tile[:, None] & (outputs < width))
         else:
             for step in range(first_step, end_step):
@@ -269,23 +273,25 @@ def _expand_kernel(
                     lines = _locate(table_ptr, lines, in_rank, LINES_PER_PAGE)
                     b_ptrs = pool_ptr + lines[:, None] * LINE + across
                     b = tl.load(b_ptrs, mask=in_rank[:, None], other=0.0)
-                    low = _sum_parts(low_ptrs, part_stride, ranks, in_tile, in_rank, NUM_PARTS)
-                    total = tl.dot(low.to(dtype), b, total, input_precision="ieee")
+                    a_output = _sum_splits(
+                        a_output_ptrs, split_stride, ranks, in_tile, in_rank, NUM_SPLITS
+                    )
+                    total = tl.dot(a_output.to(dtype), b, total, input_precision="ieee")
                 outputs = (group_start + step) * LINE + across
                 mask = in_tile[:, None] & (outputs < width)
                 tl.store(out_ptrs + outputs, total.to(dtype), mask=mask)
 
 
 def lora_expand(
-    low: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
+    a_output: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
 ) -> Tensor:
-    num_parts, num_rows, num_slices, max_lora_rank = low.shape
+    num_splits, num_rows, num_slices, max_lora_rank = a_output.shape
     delta = adapters.lines.new_empty(num_rows, sum(widths))
     group_lines = min(columns.EXPAND_LINES, adapters.lines_per_page)
     num_groups = sum(triton.cdiv(adapters.lines_per_row(width), group_lines) for width in widths)
     width_0, width_1, width_2 = (*widths, 0, 0)[:3]
-    _expand_kernel[num_groups, tiles.expand.num_lanes](
-        low,
+    _sgmv_expand_kernel[num_groups, tiles.expand.num_programs](
+        a_output,
         delta,
         adapters.lines,
         adapters.page_tables,
@@ -301,7 +307,7 @@ def lora_expand(
         WIDTH_2=width_2,
         NUM_SLICES=num_slices,
         NUM_ENTRIES=adapters.descriptors.shape[1],
-        NUM_PARTS=num_parts,
+        NUM_SPLITS=num_splits,
         LINE=adapters.line_width,
         LINES_PER_PAGE=adapters.lines_per_page,
         BLOCK_ROWS=tiles.expand.max_rows,

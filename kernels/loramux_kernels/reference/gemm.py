@@ -1,4 +1,4 @@
-"""The twin of the base model's product."""
+"""PyTorch references for the base model's product."""
 
 from torch import Tensor
 from torch.nn import functional

@@ -1,4 +1,4 @@
-"""The twins of the kernels that work row by row."""
+"""PyTorch references for the kernels that work row by row."""
 
 import torch
 from torch import Tensor

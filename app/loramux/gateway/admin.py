@@ -11,7 +11,8 @@ from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
 from loramux.errors import UnknownAdapterError, naming_adapter
-from loramux.router.router import AdapterInfo, Router
+from loramux.router.listing import AdapterInfo
+from loramux.router.router import Router
 
 MAX_PARALLEL_COPIES = 8
 

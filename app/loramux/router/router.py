@@ -4,9 +4,6 @@ import asyncio
 import time
 from typing import Any
 
-from pydantic import BaseModel
-
-from loramux.adapters.peft.summary import AdapterSummary
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.registry.registry import Registry
 from loramux.adapters.store.manifests import Manifest
@@ -14,27 +11,13 @@ from loramux.concurrency.tasks import Tasks
 from loramux.config import DEFAULT_TENANT, Settings
 from loramux.errors import UnavailableError, UnknownAdapterError
 from loramux.router.fleet import Fleet
+from loramux.router.listing import AdapterInfo, AdapterList, search_names
 from loramux.router.metrics import Metrics
 from loramux.router.policy import AffinityPolicy
 from loramux.router.sessions import Sessions
 from loramux.transport.messages import MAX_OUTAGE_S, Answer, Directive, Message, Report
 
 TICK_S = 1.0
-
-
-class AdapterInfo(BaseModel, frozen=True):
-    """One name, as the admin routes show it. A folder not yet loaded has its name only."""
-
-    name: str
-    version: str | None = None
-    previous_version: str | None = None
-    source: str | None = None
-    shared: bool = True
-    pinned: bool = False
-    summary: AdapterSummary | None = None
-    resident: dict[str, str] | None = {}
-    """For each replica that holds the current version: `pool` or `host`. None for a tenant's own
-    adapter: equal files are one version, so it would tell that another tenant is using them."""
 
 
 class Router:
@@ -131,18 +114,19 @@ class Router:
     async def list_names(self, tenant: str) -> list[str]:
         return list(await asyncio.to_thread(self._registry.visible, tenant))
 
-    async def list_adapters(
-        self, tenant: str, search: str, after: str, limit: int
-    ) -> tuple[list[AdapterInfo], bool]:
-        """One page of the names that contain `search`, in order, and whether more follow."""
+    async def list_adapters(self, tenant: str, search: str, after: str, limit: int) -> AdapterList:
+        """One page of the names that contain `search`, in order."""
         visible = await asyncio.to_thread(self._registry.visible, tenant)
-        names = [name for name in visible if name > after and search.lower() in name.lower()]
+        found = await asyncio.to_thread(search_names, visible, search)
+        names = [name for name in found if name > after]
 
         async def describe(name: str) -> AdapterInfo:
-            manifest = visible[name]
-            return await self._describe(manifest) if manifest else AdapterInfo(name=name)
+            if manifest := visible[name]:
+                return await self._describe(manifest)
+            return AdapterInfo(name=name, error=self._registry.folder_failure(name))
 
-        return await asyncio.gather(*map(describe, names[:limit])), len(names) > limit
+        page = await asyncio.gather(*map(describe, names[:limit]))
+        return AdapterList(data=page, has_more=len(names) > limit, total=len(found))
 
     async def check_serving(self) -> None:
         """Raise unless a new request would be served."""
@@ -195,6 +179,7 @@ class Router:
             pinned=manifest.pinned,
             summary=summary,
             resident=self._fleet.residency(manifest.version) if shared else None,
+            error=self._registry.folder_failure(manifest.name) if shared else None,
         )
 
     async def _tick_forever(self) -> None:

@@ -46,6 +46,11 @@ class Folders:
         if self._names.get(DEFAULT_TENANT, name):
             self._used_at[name] = time.monotonic()
 
+    def failure(self, name: str) -> str | None:
+        """Why the folder, as it is now, could not be loaded."""
+        fingerprint, cause = self._rejected.get(name, ("", ""))
+        return cause if cause and self._inspect(name)[1] == fingerprint else None
+
     async def watch_forever(self) -> None:
         while True:
             await asyncio.sleep(POLL_S)

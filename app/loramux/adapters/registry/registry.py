@@ -89,6 +89,9 @@ class Registry:
         found.pop(self._settings.base_name, None)
         return dict(sorted(found.items()))
 
+    def folder_failure(self, name: str) -> str | None:
+        return self._folders.failure(name)
+
     async def point(
         self, tenant: str, name: str, version: str, source: str, pinned: bool | None, replace: bool
     ) -> Manifest:

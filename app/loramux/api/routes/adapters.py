@@ -12,7 +12,7 @@ from loramux.api.routes.calls import Call, Caller, parse, takes
 from loramux.api.schemas import Body, Items, Reference
 from loramux.errors import RequestError
 from loramux.gateway import limits
-from loramux.router.router import AdapterInfo
+from loramux.router.listing import AdapterInfo, AdapterList
 
 routes = APIRouter(prefix="/v1/adapters")
 
@@ -57,10 +57,9 @@ async def list_adapters(
     limit: Annotated[int, Query(ge=1, le=limits.MAX_PAGE_SIZE)] = 100,
     after: str = "",
     search: str = "",
-) -> dict[str, Any]:
+) -> AdapterList:
     """In order of name. For the next page, pass the last name as `after`."""
-    adapters, has_more = await call.gateway.router.list_adapters(call.tenant, search, after, limit)
-    return {"object": "list", "data": adapters, "has_more": has_more}
+    return await call.gateway.router.list_adapters(call.tenant, search, after, limit)
 
 
 @routes.post("/{name:path}/rollback")

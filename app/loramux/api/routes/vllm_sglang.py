@@ -68,7 +68,7 @@ async def _answer_as_in_sglang(call: Caller, change: Awaitable[str]) -> Response
         await change
     except LoramuxError as error:
         failure = error.message
-    adapters, _ = await call.gateway.router.list_adapters(call.tenant, "", "", limits.MAX_PAGE_SIZE)
-    loaded = {adapter.name: adapter.source for adapter in adapters if adapter.version}
+    page = await call.gateway.router.list_adapters(call.tenant, "", "", limits.MAX_PAGE_SIZE)
+    loaded = {adapter.name: adapter.source for adapter in page.data if adapter.version}
     content = {"success": not failure, "error_message": failure, "loaded_adapters": loaded}
     return json_response(content, 400 if failure else 200)

@@ -1,128 +1,81 @@
-"""Everything that a program can be written against, pinned in `public_names.txt`.
+"""All that a program can be written against is still offered, and nothing joins it by chance.
 
-A line may be added to that file. Removing or changing one breaks somebody's program. To rewrite it:
+`surface/released.txt` lists what the first release offered, and never changes.
+`public_names.txt` lists what has been added since. To add the new names to it:
 
-    python -m tests.test_public_names > tests/public_names.txt
+    python -m tests.test_public_names
 """
 
-import dataclasses
-import inspect
+import hashlib
 from pathlib import Path
-from types import SimpleNamespace
 
-import typer
+import pytest
 
-import loramux
-import loramux_serve
-from loramux import errors
-from loramux.api.routes.app import create_app
-from loramux.config import Settings, TenantSettings
-from loramux_serve import cli
-from loramux_serve.ingress import Ingress
+from tests.surface import find_breaks, list_surface
+from tests.surface.declared import describe_function, describe_schema
+from tests.zoo import cached_zoo
+
+RELEASED = Path(__file__).parent / "surface/released.txt"
+ADDED = Path(__file__).with_name("public_names.txt")
 
 
-def describe_function(label, function):
-    """Its parameters' names, order and kinds, and which of them may be left out."""
-    signature = inspect.signature(function)
-    parameters = [
-        each.replace(
-            annotation=each.empty, default=each.empty if each.default is each.empty else ...
-        )
-        for each in signature.parameters.values()
-        if each.name != "self"
-    ]
-    return f"{label}{inspect.Signature(parameters)}".replace("Ellipsis", "...")
+def read(*files):
+    return {line for file in files for line in file.read_text().splitlines()}
 
 
-def describe_methods(label, kind):
-    for name, member in vars(kind).items():
-        if inspect.isfunction(member) and not name.startswith("_"):
-            yield describe_function(f"{label}.{name}", member)
-        elif isinstance(member, property) and not name.startswith("_"):
-            yield f"{label}.{name}"
+@pytest.fixture(scope="module")
+def surface():
+    return list_surface(cached_zoo(), read(RELEASED, ADDED))
 
 
-def python_names():
-    for name in loramux.__all__:
-        yield f"loramux.{name}"
-    fields = {
-        "SamplingParams": loramux.SamplingParams.model_fields,
-        "Completion": [field.name for field in dataclasses.fields(loramux.Completion)],
-        "TokenLogprobs": loramux.TokenLogprobs._fields,
-        "LoramuxError": vars(loramux.LoramuxError("")),
-    }
-    yield from (f"loramux.{kind}.{name}" for kind in fields for name in fields[kind])
-    yield describe_function("loramux.LLM", loramux.LLM)
-    yield from describe_methods("loramux.LLM", loramux.LLM)
-    for name in loramux_serve.__all__:
-        yield describe_function(f"loramux_serve.{name}", getattr(loramux_serve, name))
-    yield from describe_methods(f"get_app_handle({loramux_serve.APP_NAME!r})", Ingress)
+def test_the_released_list_is_as_it_was_released():
+    lines = "".join(f"{line}\n" for line in sorted(read(RELEASED)))
+    assert hashlib.sha256(lines.encode()).hexdigest().startswith("e42ae54ca28a0111")
 
 
-def settings():
-    yield from Settings.model_fields
-    yield from (f"tenants.*.{name}" for name in TenantSettings.model_fields)
+def test_all_that_was_ever_offered_still_is(surface):
+    assert find_breaks(read(RELEASED, ADDED), surface) == []
 
 
-def commands(command=None, words="loramux"):
-    command = command or typer.main.get_command(cli.app)
-    arguments = [each.name for each in command.params if each.param_type_name == "argument"]
-    yield " ".join([words, *map(str.upper, arguments)])
-    for option in command.params:
-        if option.param_type_name == "option":
-            variable = [f"${option.envvar}"] if option.envvar else []
-            yield " ".join([words, *option.opts, *option.secondary_opts, *variable])
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{words} {name}")
+def test_no_name_becomes_public_unnoticed(surface):
+    new = sorted(surface - read(RELEASED, ADDED))
+    assert new == [], "if these are to stay for good, run python -m tests.test_public_names"
 
 
-def routes():
-    document = create_app(SimpleNamespace(settings=Settings.parse({}))).openapi()
-
-    def fields(schema, path):
-        if "$ref" in schema:
-            schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
-        for inner in [*schema.get("anyOf", []), *filter(None, [schema.get("items")])]:
-            yield from fields(inner, path)
-        for name, inner in schema.get("properties", {}).items():
-            yield f"{path}{name}"
-            yield from fields(inner, f"{path}{name}.")
-
-    def body(part):
-        return part.get("content", {}).get("application/json", {}).get("schema", {})
-
-    for path, methods in document["paths"].items():
-        for method, operation in methods.items():
-            yield (route := f"{method.upper()} {path}")
-            queries = [each for each in operation.get("parameters", []) if each["in"] == "query"]
-            yield from (f"{route} ?{each['name']}" for each in queries)
-            yield from fields(body(operation.get("requestBody", {})), f"{route} takes ")
-            yield from fields(body(operation["responses"]["200"]), f"{route} gives ")
+@pytest.mark.parametrize(
+    ("function", "breaks"),
+    [
+        (lambda a, b=0, new=0, *, other=0: None, []),
+        (lambda a=0, b=0: None, []),
+        (lambda a, b: None, ["f needs b"]),
+        (lambda a, b=0, *, new: None, ["f needs new"]),
+        (lambda a, new=0, b=0: None, ["f takes b at position 1"]),
+        (lambda a, /, b=0: None, ["f takes a by name"]),
+        (lambda a: None, ["f takes b at position 1", "f takes b by name"]),
+    ],
+)
+def test_only_a_change_that_fails_an_old_call_is_a_break(function, breaks):
+    before = set(describe_function("f", lambda a, b=0: None))
+    assert find_breaks(before, set(describe_function("f", function))) == breaks
 
 
-def error_codes():
-    for kind in vars(errors).values():
-        if inspect.isclass(kind) and issubclass(kind, errors.LoramuxError):
-            yield f"{kind.status} {kind.code}"
+@pytest.mark.parametrize(
+    ("field", "required", "breaks"),
+    [
+        ({"type": "string"}, [], []),
+        ({"type": "string", "enum": ["a", "b", "c"]}, [], []),
+        ({"type": "string", "enum": ["a"]}, [], ['POST takes x as string "b"']),
+        ({"type": "string", "enum": ["a", "b"]}, ["x"], ["POST needs x"]),
+    ],
+)
+def test_only_a_change_that_fails_an_old_body_is_a_break(field, required, breaks):
+    def describe(field, required):
+        return set(describe_schema("POST", {"properties": {"x": field}, "required": required}, {}))
 
-
-def public_names():
-    groups = {
-        "python": python_names(),
-        "setting": settings(),
-        "command": commands(),
-        "http": routes(),
-        "error": error_codes(),
-    }
-    return {f"{group}: {name}" for group, names in groups.items() for name in names}
-
-
-def test_no_public_name_comes_or_goes_unnoticed():
-    pinned = set(Path(__file__).with_name("public_names.txt").read_text().splitlines())
-    actual = public_names()
-    assert not pinned - actual, "programs rely on these"
-    assert not actual - pinned, "add these to public_names.txt, if they are to stay for good"
+    before = describe({"type": "string", "enum": ["a", "b"]}, [])
+    assert find_breaks(before, describe(field, required)) == breaks
 
 
 if __name__ == "__main__":
-    print(*sorted(public_names()), sep="\n")
+    added = read(ADDED) | list_surface(cached_zoo()) - read(RELEASED)
+    ADDED.write_text("".join(f"{line}\n" for line in sorted(added)))

@@ -56,7 +56,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, settings: Settings, router: DeploymentHandle[Any], engines: DeploymentHandle[Any]
     ) -> None:
-        from loramux.api.routes.app import create_app
+        from loramux.api.app import create_app
         from loramux.gateway.gateway import Gateway
         from loramux.gateway.state import open_store
         from loramux.models.description import ModelDescription

@@ -3,7 +3,7 @@
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from loramux.api.routes.replies import error_response
+from loramux.api.replies import error_response
 from loramux.errors import LoramuxError, RequestError, UnavailableError
 
 

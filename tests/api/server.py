@@ -15,7 +15,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from loramux.adapters.registry.name_index import NameIndex
-from loramux.api.routes.app import create_app
+from loramux.api.app import create_app
 from loramux.config import Settings
 from loramux.engine.engine import Engine
 from loramux.errors import UnavailableError

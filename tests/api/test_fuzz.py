@@ -6,9 +6,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from loramux.api.lorax import Parameters
+from loramux.api.openai.bodies import ChatBody, CompletionBody
 from loramux.api.routes.adapters import AdapterBody
-from loramux.api.routes.lorax import Parameters
-from loramux.api.schemas import ChatBody, CompletionBody
 from tests.api.checks import answers_like
 
 NUMBERS = [0, 1, 2, -1, 299, 300, 2**31, 2**63, 2**64, -(2**63), 10**30, 1e-300, 1e-40, 0.5, 1e300]

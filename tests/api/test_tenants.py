@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from loramux.api.app import create_app
 from loramux.api.keys import Keys
-from loramux.api.routes.app import create_app
 from loramux.config import Settings
 from loramux.errors import SettingsError
 from loramux.gateway.state import open_store

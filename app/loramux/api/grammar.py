@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from loramux.api.schemas import Function, ResponseFormat
+from loramux.api.openai.bodies import Function, ResponseFormat
 from loramux.errors import RequestError
 from loramux.gateway import limits
 

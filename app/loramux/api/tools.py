@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from loramux.api import grammar
-from loramux.api.schemas import ChatBody, Conversation, Tool
+from loramux.api.openai.bodies import ChatBody, Conversation, Tool
 from loramux.errors import RequestError
 from loramux.text.transcript import find_partial_match
 

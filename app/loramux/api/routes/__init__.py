@@ -1,1 +1,1 @@
-"""The HTTP routes. `app.py` puts them together."""
+"""The routes that manage and describe the server."""

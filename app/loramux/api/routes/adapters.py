@@ -8,8 +8,8 @@ from starlette.datastructures import UploadFile
 
 from loramux.adapters.limits import MAX_ADAPTER_BYTES, MAX_COMPOSITION_PARTS
 from loramux.adapters.sources.source import Source, UploadSource
-from loramux.api.routes.calls import Call, Caller, parse, takes
-from loramux.api.schemas import Body, Items, Reference
+from loramux.api.body import Body, Items, Reference
+from loramux.api.caller import Call, Caller, parse, takes
 from loramux.errors import RequestError
 from loramux.gateway import limits
 from loramux.router.listing import AdapterInfo, AdapterList

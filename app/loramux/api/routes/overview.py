@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from loramux.api.routes.calls import Call
-from loramux.api.routes.replies import json_response
+from loramux.api.caller import Call
+from loramux.api.replies import json_response
 from loramux.errors import UnavailableError
 
 HEALTH_TIMEOUT_S = 5.0

@@ -5,9 +5,9 @@ from collections.abc import Awaitable
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
-from loramux.api.routes.calls import Call, Caller, takes
-from loramux.api.routes.replies import json_response
-from loramux.api.schemas import Body, Reference
+from loramux.api.body import Body, Reference
+from loramux.api.caller import Call, Caller, takes
+from loramux.api.replies import json_response
 from loramux.errors import LoramuxError
 from loramux.gateway import limits
 

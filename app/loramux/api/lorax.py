@@ -8,10 +8,11 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from loramux.api import grammar, logprobs
-from loramux.api.routes.calls import Call, Caller, takes
-from loramux.api.routes.replies import GeneratedResponse, event
-from loramux.api.schemas import Body, Reference, StopStrings
+from loramux.api import grammar
+from loramux.api.body import Body, Reference, StopStrings
+from loramux.api.caller import Call, Caller, takes
+from loramux.api.openai import logprobs
+from loramux.api.replies import GeneratedResponse, event
 from loramux.errors import LoramuxError
 from loramux.gateway.generation import Generation, Job, Model
 from loramux.results import TokenLogprobs

@@ -6,10 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
-from loramux.api.routes.calls import Call, takes
-from loramux.api.routes.chat import encode_conversation
-from loramux.api.routes.replies import json_response
-from loramux.api.schemas import Body, Conversation, Items, Message, Reference
+from loramux.api.body import Body, Items, Reference
+from loramux.api.caller import Call, takes
+from loramux.api.openai.bodies import Conversation, Message
+from loramux.api.openai.chat import encode_conversation
+from loramux.api.replies import json_response
 from loramux.errors import RequestError
 from loramux.gateway import limits
 

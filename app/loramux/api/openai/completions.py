@@ -6,11 +6,11 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from loramux.api import logprobs
-from loramux.api.routes.calls import Call, Caller, takes
-from loramux.api.routes.choices import Kind, answer, make_job
-from loramux.api.routes.replies import GeneratedResponse
-from loramux.api.schemas import CompletionBody
+from loramux.api.caller import Call, Caller, takes
+from loramux.api.openai import logprobs
+from loramux.api.openai.bodies import CompletionBody
+from loramux.api.openai.choices import Kind, answer, make_job
+from loramux.api.replies import GeneratedResponse
 from loramux.errors import RequestError
 from loramux.results import Completion
 from loramux.text.tokenizer import Tokenizer

@@ -7,11 +7,11 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from loramux.api import logprobs
-from loramux.api.routes.calls import Call, Caller, takes
-from loramux.api.routes.choices import Kind, answer, make_job
-from loramux.api.routes.replies import GeneratedResponse
-from loramux.api.schemas import ChatBody, Conversation, Tool
+from loramux.api.caller import Call, Caller, takes
+from loramux.api.openai import logprobs
+from loramux.api.openai.bodies import ChatBody, Conversation, Tool
+from loramux.api.openai.choices import Kind, answer, make_job
+from loramux.api.replies import GeneratedResponse
 from loramux.api.tools import CallReader, ToolUse, plan_tool_use, template_inputs
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.generation import Model

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from loramux.api import grammar
-from loramux.api.routes.replies import event
-from loramux.api.schemas import GenerationBody
+from loramux.api.openai.bodies import GenerationBody
+from loramux.api.replies import event
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.generation import Generation, Job, Model
 from loramux.results import Completion

@@ -1,7 +1,7 @@
 """The bodies of OpenAI's two generation routes. A field that is not here gets a 400."""
 
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -14,36 +14,11 @@ from pydantic import (
     model_validator,
 )
 
+from loramux.api.body import Body, Items, Reference, StopStrings, check_count
 from loramux.gateway import limits
-from loramux.sampling import MAX_LOGPROBS, MAX_STOP_STRINGS, SamplingParams
+from loramux.sampling import MAX_LOGPROBS, SamplingParams
 
-_Item = TypeVar("_Item")
 _Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-
-Items = Annotated[list[_Item], Field(fail_fast=True)]
-"""A list that is refused at its first bad item, where pydantic would list a million faults."""
-Reference = Annotated[str, Field(max_length=limits.MAX_REFERENCE_LENGTH)]
-StopStrings = Annotated[Items[str], Field(max_length=MAX_STOP_STRINGS)]
-
-
-class Body(BaseModel):
-    """A JSON object in which null means the same as absent."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        _check_count(values, limits.MAX_FIELDS)
-        return {name: value for name, value in values.items() if value is not None}
-
-
-def _check_count(values: object, limit: int) -> None:
-    """pydantic counts a mapping's entries only after it has validated them all."""
-    if isinstance(values, dict) and len(values) > limit:
-        raise ValueError(f"An object has {len(values)} entries, and the limit is {limit}")
 
 
 class StreamOptions(Body):
@@ -113,7 +88,7 @@ class GenerationBody(Body):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _count_biases(cls, biases: object) -> object:
-        _check_count(biases, limits.MAX_BIASED_TOKENS)
+        check_count(biases, limits.MAX_BIASED_TOKENS)
         return biases
 
     def sampling_params(self, **overrides: int | None) -> SamplingParams:

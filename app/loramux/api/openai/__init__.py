@@ -1,0 +1,1 @@
+"""OpenAI's dialect: a module for each route, and what the routes share."""

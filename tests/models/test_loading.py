@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -51,6 +52,30 @@ def test_experts_stored_under_either_versions_names(name, tmp_path):
     in_memory = load_base(cached_zoo().base(name)).state_dict()
     assert in_memory.keys() != load_file(cached_zoo().base(name) / WEIGHTS).keys()
     assert_serves_as(name, copy_base(name, tmp_path, tensors=lambda _: in_memory))
+
+
+@pytest.mark.parametrize(
+    "config", [{"hidden_act": "swish"}, {"architectures": ["LLaMAForCausalLM"]}], ids=str
+)
+def test_other_spellings_that_transformers_loads_as_llama(config, tmp_path):
+    assert_serves_as("llama", copy_base("llama", tmp_path, config))
+
+
+def test_offline_a_cached_snapshot_needs_only_the_files_that_are_read(tmp_path, monkeypatch):
+    commit, repository = "0" * 40, tmp_path / "models--acme--tiny"
+    shutil.copytree(cached_zoo().base("llama"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+
+    def refuse_a_partial_snapshot(*_, **__):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("original/params.json is missing")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse_a_partial_snapshot)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert_serves_as("llama", "acme/tiny")
+    (repository / "snapshots" / commit / WEIGHTS).unlink()
+    with pytest.raises(ModelError, match=r"has no model\.safetensors"):
+        small_llm("acme/tiny")
 
 
 def without(pattern):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 
 from loramux.errors import ModelError
 from loramux.models.families import FAMILIES, Family
@@ -17,6 +19,7 @@ from loramux.models.spec import MLP_LINEARS, ModelSpec
 from loramux.progress import LateBar
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_OTHER_FOLDERS = ["original/*", "onnx/*"]  # the same model for other programs
 _WEIGHT_FILES = ["model*.safetensors"]
 _SAMPLING_DEFAULTS = {
     "temperature": 1.0,
@@ -77,10 +80,20 @@ def _locate(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=patterns, tqdm_class=LateBar
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=_OTHER_FOLDERS,
+                tqdm_class=LateBar,
             )
         )
     except Exception as error:
+        # Offline, the hub refuses a snapshot that lacks any file that matches, needed or not.
+        # Whoever reads the folder will name a file that is really missing.
+        with suppress(HFValidationError):
+            config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+            if isinstance(config, str) and isinstance(error, LocalEntryNotFoundError):
+                return Path(config).parent
         raise ModelError(
             f"The model {model!r} is not a folder, and the Hugging Face hub did not supply it: "
             f"{error}"
@@ -161,7 +174,10 @@ def parse_spec(raw: dict[str, Any]) -> ModelSpec:
 def _find_family(raw: dict[str, Any]) -> Family:
     family = FAMILIES.get(str(raw.get("model_type")))
     architectures = raw.get("architectures") or []
-    if family is None or (architectures and family.architecture not in architectures):
+    # transformers goes by model_type alone, so a class's name matters only for the task that it
+    # implies. Old and custom names, such as LLaMAForCausalLM, are the same model.
+    is_language_model = any(str(name).endswith("ForCausalLM") for name in architectures)
+    if family is None or (architectures and not is_language_model):
         supported = ", ".join(family.architecture for family in FAMILIES.values())
         name = architectures[0] if architectures else raw.get("model_type")
         raise ModelError(f"The architecture {name!r} is not supported. These are: {supported}")
@@ -171,7 +187,9 @@ def _find_family(raw: dict[str, Any]) -> Family:
 def _refuse_other_maths(config: Any, family: Family, rope: dict[str, Any]) -> None:
     if getattr(config, "quantization_config", None):
         raise ModelError("quantization_config is not supported; serve the unquantised checkpoint")
-    for name, implemented in (("hidden_act", "silu"), ("is_causal", True), *family.fixed_options):
+    if config.hidden_act not in ("silu", "swish"):  # two names for one function
+        raise ModelError(f"hidden_act={config.hidden_act!r} is not supported, only 'silu'")
+    for name, implemented in (("is_causal", True), *family.fixed_options):
         value = getattr(config, name, None)
         if value not in (None, implemented):
             raise ModelError(f"{name}={value!r} is not supported, only {implemented!r}")

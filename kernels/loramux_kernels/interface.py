@@ -6,6 +6,7 @@ to its input as it reads it, which saves a pass over both.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from torch import Tensor
@@ -27,6 +28,10 @@ class TokenPlaces:
     positions: Tensor
     rope_rows: Tensor
     """The row of the table of cosines and sines."""
+
+    @cached_property
+    def is_padding(self) -> Tensor:
+        return self.batch_slots < 0
 
 
 @dataclass(frozen=True)
@@ -150,8 +155,8 @@ class Kernels(Protocol):
     ) -> Tiles:
         """List the runs of rows that share an expert, and if `by_slot` an adapter too.
 
-        `keys` is ascending int32 `expert * num_slots + slot`. Routing is known only on the device,
-        so this list is made there.
+        `keys` is ascending int32 `expert * num_slots + slot`. Rows whose key is `NO_EXPERT` get no
+        tile. Routing is known only on the device, so this list is made there.
         """
 
     def grouped_gemm(self, x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:

@@ -28,6 +28,8 @@ EXPAND_LINES = 4
 """Lines that one expand program streams: four hide the latency of finding them."""
 EVERYTHING = 2**30
 """An END that covers every rank and every line."""
+NO_EXPERT = 2**31 - 1
+"""The routing key of a padding row. It sorts last."""
 
 # About two for each of an H100's 132 multiprocessors. With 512, merging the splits of one sequence
 # of 16,000 tokens added 0.7 ms to an 8B Llama's step.

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from loramux_kernels import reference
-from loramux_kernels.tiles import END, EXPERT, FIRST_ROW, NUM_ROWS, SLOT, START, LoraTiles
+from loramux_kernels.tiles import (
+    END,
+    EXPERT,
+    FIRST_ROW,
+    NO_EXPERT,
+    NUM_ROWS,
+    SLOT,
+    START,
+    LoraTiles,
+)
 from tests.kernels.fixtures import (
     DEVICE,
     assert_close,
@@ -129,9 +138,11 @@ def test_each_expert_has_its_own_weights_and_factors(kernels, dtype):
 @pytest.mark.parametrize("by_slot", [False, True])
 def test_routed_tiles_match_their_reference_across_blocks(by_slot):
     keys = (torch.rand(2500, device=DEVICE) ** 4 * 40).int().sort().values
+    keys[-70:] = NO_EXPERT
     ours, theirs = (k.routed_tiles(keys, 4, by_slot, 16, 1).used() for k in (gpu, reference))
     columns = [FIRST_ROW, NUM_ROWS, EXPERT, START, END] + [SLOT] * by_slot
     assert torch.equal(ours[:, columns], theirs[:, columns])
+    assert ours[:, NUM_ROWS].sum() == 2500 - 70
 
 
 @each_backend

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from loramux.models.batch import AdapterBatch, Batch
+from loramux.models.batch import Batch
 from loramux.models.experts import MixtureOfExperts
 from loramux.models.layers import Linear, Norm, Parts, Projected
 from loramux.models.layout import LayerLayout
@@ -42,8 +42,9 @@ class FeedForward:
         self._gate_up = Linear(parts, layout.gate_up)
         self._down = Linear(parts, layout.down)
 
-    def __call__(self, x: Tensor, adapters: AdapterBatch | None) -> Projected:
-        return self._down(self._kernels.silu_and_multiply(*self._gate_up(x, adapters)), adapters)
+    def __call__(self, x: Tensor, batch: Batch) -> Projected:
+        gate_up = self._gate_up(x, batch.adapters)
+        return self._down(self._kernels.silu_and_multiply(*gate_up), batch.adapters)
 
 
 class Layer:
@@ -60,7 +61,7 @@ class Layer:
         x = self._attention_norm(residual, branch, batch.adapters)
         branch = self._sum_shards(self._attention(x, batch))
         x = self._mlp_norm(residual, branch, batch.adapters)
-        return self._sum_shards(self._mlp(x, batch.adapters))
+        return self._sum_shards(self._mlp(x, batch))
 
     def _sum_shards(self, branch: Projected) -> Projected:
         if self._parallel.size == 1:

@@ -5,10 +5,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from loramux.models.batch import AdapterBatch
+from loramux.models.batch import AdapterBatch, Batch
 from loramux.models.layers import Adaptable, Linear, Parts, Projected
 from loramux.models.layout import LayerLayout, Projection
-from loramux_kernels.tiles import LoraTiles, Tiles
+from loramux_kernels.tiles import NO_EXPERT, LoraTiles, Tiles
 
 _LORA_PROGRAMS = 256
 
@@ -39,13 +39,16 @@ class MixtureOfExperts:
         self._gate_up = _ExpertLinear(parts, layout.gate_up)
         self._down = _ExpertLinear(parts, layout.down)
 
-    def __call__(self, x: Tensor, adapters: AdapterBatch | None) -> Projected:
-        num_chosen = self._spec.experts_per_token
+    def __call__(self, x: Tensor, batch: Batch) -> Projected:
+        num_chosen, adapters = self._spec.experts_per_token, batch.adapters
         shares, experts = self._route(x, adapters)
         keys, num_slots = experts.int(), 1
         if adapters:
             num_slots = len(adapters.paged.descriptors)
             keys = torch.add(adapters.slots[:, None], keys, alpha=num_slots)
+        # A graph's padding rows hold leftovers, which differ from shard to shard. Routed by those,
+        # they would shift the real rows differently on each, and the shards' sums would mix tokens.
+        keys.masked_fill_(batch.places.is_padding[:, None], NO_EXPERT)
         keys, order = keys.flatten().sort(stable=True)
         tiles = self._expert_tiles(keys, num_slots)
         adapters = adapters and self._regroup(adapters, keys, num_slots)
@@ -71,7 +74,10 @@ class MixtureOfExperts:
         return self._kernels.routed_tiles(keys, num_slots, False, height, num_programs)
 
     def _regroup(self, adapters: AdapterBatch, keys: Tensor, num_slots: int) -> AdapterBatch:
-        """The LoRA work of the copied rows. Experts have no vectors, so only tiles matter."""
+        """The LoRA work list for the rows as they are now sorted: by expert, then by adapter.
+
+        `slots` keeps its old order. Only DoRA gains and biases read it, and experts have neither.
+        """
         height = adapters.tiles.expand.max_rows
         tiles = self._kernels.routed_tiles(keys, num_slots, True, height, _LORA_PROGRAMS)
         work = LoraTiles(tiles, tiles, adapters.tiles.max_lora_rank)

@@ -18,6 +18,7 @@ from loramux_kernels.gpu.common import (
 from loramux_kernels.tiles import Tiles
 
 EVERYTHING = tl.constexpr(columns.EVERYTHING)
+NO_EXPERT = tl.constexpr(columns.NO_EXPERT)
 
 
 @triton.jit
@@ -103,7 +104,7 @@ def _routed_tiles_kernel(
         run_starts = tl.associative_scan(run_starts, 0, _later)
         heights = (rows - run_starts) % MAX_ROWS + 1
         ends_run = (keys // DIVISOR != after // DIVISOR) | (rows == num_keys - 1)
-        ends_tile = inside & (ends_run | (heights == MAX_ROWS))
+        ends_tile = inside & (keys != NO_EXPERT) & (ends_run | (heights == MAX_ROWS))
 
         tile_ptrs = tiles_ptr + (num_tiles + tl.cumsum(ends_tile.to(tl.int32)) - 1) * TILE_COLUMNS
         tl.store(tile_ptrs + FIRST_ROW, rows + 1 - heights, mask=ends_tile)

@@ -15,6 +15,7 @@ from loramux_kernels.tiles import (
     EVERYTHING,
     EXPERT,
     FIRST_ROW,
+    NO_EXPERT,
     NUM_ROWS,
     SLOT,
     START,
@@ -153,6 +154,7 @@ def adapter_rows(
 def routed_tiles(
     keys: Tensor, num_slots: int, by_slot: bool, max_rows: int, num_programs: int
 ) -> Tiles:
+    keys = keys[keys != NO_EXPERT]
     runs, rows = keys if by_slot else keys // num_slots, torch.arange(len(keys), device=keys.device)
     first_rows = rows[(rows - torch.searchsorted(runs, runs)) % max_rows == 0]
     table = keys.new_zeros(len(first_rows), TILE_COLUMNS)

@@ -15,11 +15,12 @@ from typing import Any
 
 import psutil
 
-from benchmarks.stand_in_engine import StandInEngine
+from benchmarks.stand_in_shards import StandInShards
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.source import parse_source
 from loramux.config import DEFAULT_TENANT, Settings
 from loramux.demo import DEMO_ADAPTERS
+from loramux.engine.engine import Engine
 from loramux.gateway.state import open_store
 from loramux.models.description import ModelDescription
 from loramux.router.router import Router
@@ -49,7 +50,7 @@ async def time_start_up(settings: Settings, description: ModelDescription) -> fl
 async def drive(router: Any, settings: Settings, num_names: int) -> float:
     """Return the seconds that all requests took."""
     client, rng = RouterClient(router), random.Random(0)
-    report = Report(StandInEngine.limits, StandInEngine(settings).status(), 0)
+    report = Report(StandInShards.limits, Engine(StandInShards(settings)).status(), 0)
 
     async def report_forever(replica: str) -> None:
         while True:

@@ -1,9 +1,9 @@
-"""A simulation: the real routing policy on make-believe replicas, beside two simpler policies.
+"""A simulation: the real routing policy and engines, on stand-in shards and a simulated clock.
 
     python -m benchmarks.routing_simulation
 
 Requests have workload W's lengths and Poisson arrivals. Their adapters follow Zipf's law over a
-catalogue ten times what one replica holds. Step times are those of the stand-in engine.
+catalogue ten times what one replica holds. Two simpler policies run beside ours.
 """
 
 import argparse
@@ -11,21 +11,23 @@ import heapq
 import itertools
 import random
 import statistics
-from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.stand_in_engine import step_seconds
+from benchmarks.stand_in_shards import StandInShards
+from loramux import SamplingParams
+from loramux.adapters.ref import AdapterRef
 from loramux.bench.load_generator import Percentiles
 from loramux.bench.workload import MAX_LENGTH, MIN_LENGTH, draw_adapters
+from loramux.config import EngineSettings
+from loramux.engine.engine import Engine
+from loramux.engine.messages import Output, Request
 from loramux.router.policy import AffinityPolicy, ReplicaLoad
 from loramux.transport.messages import Ticket
 from loramux.transport.reporter import REPORT_INTERVAL_S
 
-MAX_SEQUENCES, MAX_BATCH_TOKENS = 256, 2048
-ADAPTER_LOAD_S = 0.1  # an assumption: reading, packing and uploading 84 MB, beside the steps
+SETTINGS = EngineSettings()
 
 
 class RoundRobin(AffinityPolicy):
@@ -60,46 +62,48 @@ class Outcome(NamedTuple):
     first_token_s: Percentiles
 
 
-@dataclass
 class _Replica:
-    ready_at: OrderedDict[str | None, float] = field(default_factory=OrderedDict)
-    """The adapters that it holds, least recently used first."""
-    wanted: Counter[str | None] = field(default_factory=Counter)
-    running: Counter[str | None] = field(default_factory=Counter)
-    waiting: list[Arrival] = field(default_factory=list)
-    ending: defaultdict[int, list[Arrival]] = field(default_factory=lambda: defaultdict(list))
-    num_running: int = 0
-    num_steps: int = 0
-    is_stepping: bool = False
+    """An engine with a clock of its own, which its steps move ahead of the simulation's."""
+
+    def __init__(self, name: str, capacity: int) -> None:
+        self.name = name
+        self.now_s = 0.0
+        self.is_stepping = False
+        self.shards = StandInShards(SETTINGS, capacity, lambda: self.now_s, self._sleep)
+        self.engine = Engine(self.shards)
+
+    def _sleep(self, seconds: float) -> None:
+        self.now_s += seconds
 
 
 class Simulation:
     def __init__(
         self, policy: AffinityPolicy, num_replicas: int, capacity: int, warm_up_s: float
     ) -> None:
-        self._policy, self._capacity, self._warm_up_s = policy, capacity, warm_up_s
-        self._replicas = {str(index): _Replica() for index in range(num_replicas)}
+        self._policy, self._warm_up_s = policy, warm_up_s
+        self._replicas = {str(i): _Replica(str(i), capacity) for i in range(num_replicas)}
         for name in self._replicas:
             policy.replica(name).accepting = True
-        self._now = 0.0
+        self._now_s = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._arrivals: dict[str, Arrival] = {}
-        self._num_loads = 0
+        self._unanswered: dict[str, Arrival] = {}
+        self._loads_in_warm_up = 0
         self._batch_adapters: list[int] = []
         self._first_token_s: list[float] = []
 
     def run(self, arrivals: list[Arrival]) -> Outcome:
         self._end_s = arrivals[-1].at_s
+        self._at(self._warm_up_s, self._end_warm_up)
         for arrival in arrivals:
             self._at(arrival.at_s, partial(self._arrive, arrival))
         for tick in range(int(self._end_s / REPORT_INTERVAL_S)):
             self._at(tick * REPORT_INTERVAL_S, self._report)
         while self._events:
-            self._now, _, happen = heapq.heappop(self._events)
+            self._now_s, _, happen = heapq.heappop(self._events)
             happen()
         return Outcome(
-            self._num_loads,
+            self._count_loads() - self._loads_in_warm_up,
             statistics.fmean(self._batch_adapters),
             Percentiles.of(self._first_token_s),
         )
@@ -107,74 +111,52 @@ class Simulation:
     def _at(self, time_s: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time_s, next(self._order), happen))
 
+    def _count_loads(self) -> int:
+        return sum(r.engine.status().counters.adapter_uploads for r in self._replicas.values())
+
+    def _end_warm_up(self) -> None:
+        self._loads_in_warm_up = self._count_loads()
+
     def _report(self) -> None:
         for name, replica in self._replicas.items():
-            self._policy.replica(name).pool_versions = set(filter(None, replica.ready_at))
+            status, load = replica.engine.status(), self._policy.replica(name)
+            load.pool_versions, load.host_versions = set(status.pool_versions), status.host_versions
 
     def _arrive(self, arrival: Arrival) -> None:
-        self._arrivals[arrival.ticket.id] = arrival
+        self._unanswered[arrival.ticket.id] = arrival
         self._policy.queue.add(arrival.ticket)
         self._dispatch()
 
     def _dispatch(self) -> None:
         for grant in self._policy.dispatch():
-            replica = self._replicas[grant.replica]
-            replica.waiting.append(self._arrivals.pop(grant.id))
-            replica.wanted[grant.ticket.version] += 1
-            self._load(replica, grant.ticket.version)
+            replica, arrival = self._replicas[grant.replica], self._unanswered[grant.id]
+            request = Request(
+                id=grant.id,
+                prompt_token_ids=[0] * arrival.prompt_len,
+                params=SamplingParams(max_tokens=arrival.output_len),
+                adapter=AdapterRef(str(grant.ticket.version), ""),
+            )
+            replica.engine.add(request)
             if not replica.is_stepping:
                 replica.is_stepping = True
-                self._at(self._now, partial(self._step, replica))
+                self._at(self._now_s, partial(self._step, replica, []))
 
-    def _load(self, replica: _Replica, version: str | None) -> None:
-        """Adapters in use are never evicted, so they may exceed the capacity."""
-        if version not in replica.ready_at:
-            replica.ready_at[version] = self._now + ADAPTER_LOAD_S
-            self._num_loads += self._now >= self._warm_up_s
-            idle = (each for each in replica.ready_at if not replica.wanted[each])
-            for each in list(
-                itertools.islice(idle, max(0, len(replica.ready_at) - self._capacity))
-            ):
-                del replica.ready_at[each]
-
-    def _step(self, replica: _Replica) -> None:
-        for arrival in (ended := replica.ending.pop(replica.num_steps, [])):
-            version = arrival.ticket.version
-            replica.num_running -= 1
-            replica.wanted[version] -= 1
-            replica.running -= Counter([version])
-            replica.ready_at.move_to_end(version)
-            self._policy.release(arrival.ticket.id)
-        if ended:
-            self._dispatch()
-        if not replica.num_running and not replica.waiting:
-            replica.is_stepping = False
-            return
-
-        num_decoding, started = replica.num_running, self._admit(replica)
-        num_prompt_tokens = sum(arrival.prompt_len for arrival in started)
-        ends_at = self._now + step_seconds(num_decoding, num_prompt_tokens, len(replica.running))
-        if self._warm_up_s <= self._now <= self._end_s:
-            self._batch_adapters.append(len(replica.running))
-        self._first_token_s += [ends_at - a.at_s for a in started if a.at_s >= self._warm_up_s]
-        replica.num_steps += 1
-        self._at(ends_at, partial(self._step, replica))
-
-    def _admit(self, replica: _Replica) -> list[Arrival]:
-        started, num_tokens = [], replica.num_running
-        for arrival in list(replica.waiting):
-            num_tokens += arrival.prompt_len
-            if replica.num_running == MAX_SEQUENCES or num_tokens > MAX_BATCH_TOKENS:
-                break
-            if replica.ready_at[arrival.ticket.version] > self._now:
-                num_tokens -= arrival.prompt_len
-                continue
-            replica.waiting.remove(arrival)
-            replica.num_running += 1
-            replica.running[arrival.ticket.version] += 1
-            replica.ending[replica.num_steps + arrival.output_len].append(arrival)
-            started.append(arrival)
-        return started
+    def _step(self, replica: _Replica, outputs: list[Output]) -> None:
+        """Hear the outputs of the step that has just ended, and take the next."""
+        for output in outputs:
+            assert output.error is None, output.error
+            arrival = self._unanswered.pop(output.request_id, None)
+            if arrival and arrival.at_s >= self._warm_up_s:
+                self._first_token_s.append(self._now_s - arrival.at_s)
+            if output.finish_reason:
+                self._policy.release(output.request_id)
+                self._dispatch()
+        replica.now_s, replica.is_stepping = self._now_s, replica.engine.has_work
+        if replica.is_stepping:
+            outputs = replica.engine.step()
+            if outputs and self._warm_up_s <= self._now_s <= self._end_s:
+                self._batch_adapters.append(replica.shards.adapters_in_step)
+            self._at(replica.now_s, partial(self._step, replica, outputs))
 
 
 def make_arrivals(catalogue: int, requests_per_s: float, seconds: float) -> list[Arrival]:
@@ -201,7 +183,7 @@ def main() -> None:
         arrivals = make_arrivals(10 * arguments.capacity, arguments.rate * count, arguments.seconds)
         for name, kind in POLICIES.items():
             simulation = Simulation(
-                kind(MAX_SEQUENCES, {}), count, arguments.capacity, arguments.seconds / 2
+                kind(SETTINGS.max_sequences, {}), count, arguments.capacity, arguments.seconds / 2
             )
             loads, per_batch, (p50, p99) = simulation.run(arrivals)
             waits = f"{1000 * p50:.0f} / {1000 * p99:.0f} ms"

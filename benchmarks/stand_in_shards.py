@@ -93,7 +93,9 @@ class StandInShards:
         return wait
 
     def read(self, ref: AdapterRef) -> None:
-        info = PackedInfo(_ADAPTER_PAGES, host_bytes=1, vocab_size=_VOCAB_SIZE, invocation_token_ids=())
+        info = PackedInfo(
+            _ADAPTER_PAGES, host_bytes=1, vocab_size=_VOCAB_SIZE, invocation_token_ids=()
+        )
         self._transfers.append((self._clock() + ADAPTER_READ_S, Transfer(ref.version, 0.0, info)))
 
     def upload(self, version: str, slot: int, pages: list[int]) -> None:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.streaming
 
-Workload W runs on a stand-in engine twice: in this process, and streamed as text through the whole
+Workload W runs on stand-in shards twice: in this process, and streamed as text through the whole
 server. Set the variables in docs/operations.md to measure the production set-up.
 """
 
@@ -16,13 +16,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.stand_in_engine import StandInEngine
+from benchmarks.stand_in_shards import StandInShards
 from loramux import SamplingParams
 from loramux.adapters.ref import AdapterRef
 from loramux.bench.load_generator import LoadRequest, run_load
 from loramux.bench.workload import make_workload
 from loramux.config import Settings
 from loramux.demo import DEMO_ADAPTERS
+from loramux.engine.engine import Engine
 from loramux.engine.messages import Request
 from loramux_serve import APP_NAME, local_ray
 
@@ -30,7 +31,7 @@ VOCAB_SIZE = 49_152  # of the default model, whose tokenizer the server uses
 
 
 def measure_in_process(settings: Settings, requests: list[LoadRequest]) -> float:
-    engine, num_tokens = StandInEngine(settings), 0
+    engine, num_tokens = Engine(StandInShards(settings)), 0
     for index, (model, prompt, max_tokens) in enumerate(requests):
         params, adapter = SamplingParams(max_tokens=max_tokens), AdapterRef(model, "")
         engine.add(Request(id=str(index), prompt_token_ids=prompt, params=params, adapter=adapter))
@@ -68,7 +69,7 @@ def main() -> None:
     from loramux_serve import build_app
 
     hook = {
-        "worker_process_setup_hook": "benchmarks.stand_in_engine.replace_engine",
+        "worker_process_setup_hook": "benchmarks.stand_in_shards.replace_shards",
         "env_vars": {"PYTHONPATH": str(Path(__file__).parent.parent)},
     }
     with tempfile.TemporaryDirectory() as state_dir, local_ray.private_ray(hook):

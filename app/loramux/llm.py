@@ -7,7 +7,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,9 @@ from tqdm import tqdm
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.registry.catalogue import Catalogue
 from loramux.adapters.sources.source import Source, TensorSource, parse_source
+from loramux.concurrency.interruptible import InterruptibleThread
 from loramux.config import DEFAULT_MODEL, EngineSettings
+from loramux.engine.distributed.shard_group import ShardGroup
 from loramux.engine.local import LocalEngine
 from loramux.engine.messages import Request
 from loramux.errors import RequestError, UnavailableError
@@ -51,6 +52,7 @@ class LLM:
         parsed = EngineSettings.parse({"model": os.fspath(model), **settings})
         local = LocalEngine(parsed)
         folder = tempfile.TemporaryDirectory(prefix="loramux-", ignore_cleanup_errors=True)
+        self._thread = InterruptibleThread("loramux-engine")
         self._shut_down = weakref.finalize(self, _shut_down, local, folder)
         self._engine = local.engine
         self._lock = threading.RLock()
@@ -59,6 +61,7 @@ class LLM:
         self._tokenizer = tokenizer = Tokenizer.load(description)
         self._adapter_tokenizers: dict[str, Tokenizer] = {}
         base = open_checkpoint(description, parsed.random_weights)
+        assert isinstance(self._engine.shards, ShardGroup)
         forks = self._engine.shards.local.fork_server
         vet = partial(vet_tokenizer_files, lambda: tokenizer)
         self._catalogue = Catalogue(folder.name, base, parsed.model, forks, vet)
@@ -110,13 +113,7 @@ class LLM:
         with self._exclusive():
             names = _one_each(adapter, len(batch), "adapter")
             jobs = [self._prepare(*job) for job in zip(batch, each_params, names, strict=True)]
-            interrupted = threading.Event()
-            # In its own thread, so that neither Ctrl-C nor a caller's autocast reaches a step.
-            with ThreadPoolExecutor(1, thread_name_prefix="loramux-engine") as thread:
-                try:
-                    thread.submit(self._run, jobs, progress, interrupted).result()
-                finally:
-                    interrupted.set()
+            self._thread.run(partial(self._run, jobs, progress))
         return [transcript.result() for _, transcript in jobs]
 
     def chat(
@@ -142,6 +139,7 @@ class LLM:
         """Free the device's memory, the copies of adapters, and any shard processes."""
         with self._lock:
             if self._shut_down.alive:
+                self._thread.close()
                 self._shut_down()
                 del self._engine
 
@@ -156,6 +154,7 @@ class LLM:
         with self._lock:
             if not self._shut_down.alive:
                 raise UnavailableError("This LLM has been closed")
+            self._thread.settle()
             yield
 
     def _put(self, sources: Mapping[str, Source]) -> dict[str, str]:

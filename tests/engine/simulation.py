@@ -1,25 +1,31 @@
-"""The real scheduler, pool, prefix cache and adapter manager, over shards that only keep books.
+"""The real engine, over shards that only keep books.
 
 A page holds a hash of everything that led to each of its tokens, and the next token is derived from
 the whole context as read back through the block table. So any page that is stale, shared wrongly or
 read after it was freed changes an answer or trips an assertion.
 """
 
-import itertools
+import functools
 import zlib
+from pathlib import Path
 
 from loramux import AdapterError, SamplingParams
 from loramux.adapters.ref import AdapterRef
-from loramux.engine.messages import EngineCounters, Request
-from loramux.engine.scheduling.adapter_manager import AdapterManager, PackedInfo, Transfer
-from loramux.engine.scheduling.page_pool import PagePool
+from loramux.engine.engine import Engine
+from loramux.engine.messages import EngineLimits, Request
+from loramux.engine.scheduling.adapter_manager import PackedInfo, Transfer
 from loramux.engine.scheduling.plan import StepResult
-from loramux.engine.scheduling.prefix_cache import PrefixCache
-from loramux.engine.scheduling.scheduler import Scheduler, SchedulerLimits
-from loramux.engine.scheduling.sequence import Sequence
+from loramux.engine.scheduling.scheduler import SchedulerLimits
+from loramux.models.description import ModelDescription, parse_spec
 
 VOCAB_SIZE = 7
 STOP_TOKEN = 0
+
+
+@functools.cache
+def describe_model():
+    spec = parse_spec({"model_type": "llama", "vocab_size": VOCAB_SIZE})
+    return ModelDescription("books", None, Path("/nonexistent"), spec, frozenset(), {})
 
 
 def chain(state, token_id, version):
@@ -54,8 +60,13 @@ def answer_alone(request, adapters):
 
 
 class Shards:
-    def __init__(self, adapters, page_tokens, delay):
-        self.adapters, self.page_tokens, self.delay = adapters, page_tokens, delay
+    is_asynchronous, num_graph_steps = True, 0
+
+    def __init__(self, adapters, num_pages, scheduler_limits, delay):
+        self.description, self.scheduler_limits = describe_model(), scheduler_limits
+        self.limits = EngineLimits(10**6, num_pages, 1, "none", "none")
+        self.adapters, self.page_tokens, self.delay = adapters, scheduler_limits.page_tokens, delay
+        self.plans = []
         self.memory, self.slots, self.host = {}, {}, set()
         self.token_ids, self.block_tables = {}, {}
         self.transfers, self.reads = [], []
@@ -91,7 +102,16 @@ class Shards:
         self.slots[slot] = version, pages
         return Transfer(version, 0.0)
 
-    def run(self, plan):
+    def idle(self):
+        pass
+
+    def sample(self, masks):
+        result = self.result
+        return lambda: result
+
+    def forward(self, plan):
+        self.plans.append(plan)
+        assert sum(c.num_tokens for c in plan.chunks) <= self.scheduler_limits.max_batch_tokens
         for new in plan.new_sequences:
             self.token_ids[new.batch_slot] = list(new.token_ids)
             self.block_tables[new.batch_slot] = {}
@@ -112,7 +132,7 @@ class Shards:
             if chunk.samples:
                 sampled.append(state % VOCAB_SIZE)
                 self.token_ids[chunk.batch_slot][end:] = sampled[-1:]
-        return StepResult(sampled, {}, {})
+        self.result = StepResult(sampled, {}, {})
 
     def _write(self, chunk):
         version = None
@@ -131,7 +151,7 @@ class Shards:
 
 
 class Simulation:
-    """Steps like `Engine`, reading each result only after the next step is launched."""
+    """An engine on those shards, and all that it has said."""
 
     def __init__(
         self,
@@ -146,48 +166,33 @@ class Simulation:
         balanced_tokens=10**6,
         delay=lambda version: 0,
     ):
-        self.shards = Shards(adapters, page_tokens, delay)
-        self.counters, self.pool = EngineCounters(), PagePool(num_pages)
-        self.prefixes = PrefixCache(self.pool)
-        self.manager = AdapterManager(
-            self.shards, self.pool, num_slots, host_bytes, self.counters, self.prefixes.forget
-        )
-        self.limits = SchedulerLimits(
+        limits = SchedulerLimits(
             max_sequences=max_sequences,
             max_batch_tokens=max_batch_tokens,
             page_tokens=page_tokens,
             max_adapter_pages=num_pages,
+            num_adapter_slots=num_slots,
+            host_cache_bytes=host_bytes,
             caches_prefixes=caches_prefixes,
             balanced_tokens=balanced_tokens,
         )
-        parts = self.pool, self.prefixes, self.manager, self.counters
-        self.scheduler = Scheduler(self.limits, *parts)
-        self.sequences, self.outputs, self.plans = {}, {}, []
-        self._arrivals, self._in_flight = itertools.count(), None
+        self.shards = Shards(adapters, num_pages, limits, delay)
+        self.engine = engine = Engine(self.shards)
+        self.pool, self.prefixes, self.manager = engine._pool, engine._prefixes, engine._adapters
+        self.counters, self.sequences = engine._counters, engine._sequences
+        self.outputs, self.plans, self.abort = {}, self.shards.plans, engine.abort
 
     def add(self, request):
-        self.sequences[request.id] = Sequence(request, next(self._arrivals), max_model_len=10**6)
         self.outputs[request.id] = []
-        self.scheduler.add(self.sequences[request.id])
-
-    def abort(self, name):
-        self.scheduler.finish(self.sequences.pop(name))
+        self.engine.add(request)
 
     def step(self):
-        self.manager.update()
-        step, outputs = self.scheduler.schedule()
-        earlier, self._in_flight = self._in_flight, step and (step, self.shards.run(step.plan))
-        if step:
-            self.plans.append(step.plan)
-            assert sum(c.num_tokens for c in step.plan.chunks) <= self.limits.max_batch_tokens
-        for output in outputs + (self.scheduler.commit(*earlier) if earlier else []):
+        for output in self.engine.step():
             self.outputs[output.request_id].append(output)
-            if output.finish_reason or output.error:
-                del self.sequences[output.request_id]
 
     def drain(self):
         for _ in range(20_000):
-            if not (self.sequences or self._in_flight or self.manager.has_work):
+            if not self.engine.has_work:
                 return
             self.step()
         raise AssertionError(f"These never ended: {list(self.sequences)}")

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from loramux.adapters.ref import AdapterRef
+from loramux.engine.scheduling.page_pool import PagePool
+from loramux.engine.scheduling.prefix_cache import PrefixCache
 from tests.engine.simulation import VOCAB_SIZE, Simulation, adapter, answer_alone, make_request
 
 
@@ -159,3 +161,38 @@ def test_prompts_are_spread_over_the_steps_of_a_full_batch():
     simulation.drain()
     sizes = [sum(chunk.num_tokens for chunk in plan.chunks) for plan in simulation.plans]
     assert sizes[:5] == [40, 16, 16, 10, 4]
+
+
+@pytest.mark.parametrize(("version", "pins"), [("large", []), (None, ["large"])])
+def test_without_max_tokens_a_request_ends_where_the_pool_does(version, pins):
+    adapters = {"large": adapter(4)}
+    simulation = Simulation(adapters, num_pages=10)
+    simulation.engine.set_pinned([AdapterRef(pin, "") for pin in pins])
+    simulation.drain()
+    simulation.add(make_request("open", [1] * 4, None, version))
+    simulation.drain()
+    last = simulation.outputs["open"][-1]
+    assert (last.finish_reason, last.error) == ("length", None)
+    assert simulation.tokens("open") == answer_alone(
+        make_request("", [1] * 4, 9, version), adapters
+    )
+    assert simulation.pool.num_available == 10 - 4 * len(pins)
+
+
+def test_forgetting_a_version_looks_at_its_own_pages_only():
+    class Counted(str):
+        comparisons = 0
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Counted.comparisons += 1
+            return str.__eq__(self, other)
+
+    pool = PagePool(500)
+    prefixes = PrefixCache(pool)
+    for page in pool.allocate(500):
+        prefixes.offer(page.to_bytes(2), page, Counted(page))
+        prefixes.release([page])
+    for page in range(500):
+        prefixes.forget(Counted(page))
+    assert pool.num_free == 500 and Counted.comparisons <= 4 * 500

@@ -3,18 +3,10 @@
 import pytest
 import torch
 
-from loramux.engine.worker.batch_buffer import BatchShape
-from loramux.engine.worker.runner import Runner
 from tests.engine.checks import GREEDY, TOLERANCE, small_llm
+from tests.engine.padding import pad_as_graphs_do
 from tests.kernels.fixtures import gpu
 from tests.zoo import cached_zoo
-
-
-def decode_padded(self, chunks, shape):
-    padded = BatchShape(shape.num_rows + 2, True, 64, shape.has_vectors)
-    self._buffer.fill(chunks, padded)
-    embeddings = torch.nn.functional.pad(self._embed(chunks), (0, 0, 0, 2), value=torch.nan)
-    return self._model(embeddings, self._buffer.view(padded))[: shape.num_rows]
 
 
 @pytest.mark.slow
@@ -23,7 +15,7 @@ def decode_padded(self, chunks, shape):
 @pytest.mark.parametrize("case", ["tied_embed_lora_ensured", "saved_norms", "experts_only_down"])
 def test_interpreted_kernels_match_peft(case, monkeypatch):
     monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda _: gpu)
-    monkeypatch.setattr(Runner, "_decode", decode_padded)
+    pad_as_graphs_do(monkeypatch)
     entry = cached_zoo()[case]
     prompt = entry.prompts[0]
     with small_llm(entry.base) as llm:

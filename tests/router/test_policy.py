@@ -138,6 +138,7 @@ def test_a_newcomer_goes_next_but_has_saved_no_credit():
     assert order[0] == "new" and order.count("new") in (10, 11)
 
 
+@pytest.mark.slow
 def test_a_zipf_catalogue_ten_times_the_capacity_is_loaded_far_less_than_by_round_robin():
     arrivals = make_arrivals(catalogue=1000, requests_per_s=8 * 30, seconds=40)
     ours, theirs = [

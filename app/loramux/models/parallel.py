@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+
+_WARM_UP_ELEMENTS = (2**8, 2**16, 2**22)
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,16 @@ class TensorParallel:
         gathered = x.new_empty(self.size, *x.shape)
         self.group.allgather([list(gathered)], [x.contiguous()]).wait()
         return gathered
+
+    def take_buffers(self, device: torch.device) -> None:
+        """Make NCCL allocate its memory now, before the pool is sized from what is left.
+
+        It connects each of its algorithms on first use, and chooses among them by size.
+        """
+        for num_elements in _WARM_UP_ELEMENTS if device.type == "cuda" else _WARM_UP_ELEMENTS[:1]:
+            self.all_gather(self.all_reduce(torch.zeros(num_elements, device=device)))
+
+    def close(self) -> None:
+        """Call this once no CUDA graph holds the group's collectives."""
+        if self.group is not None:
+            self.group.shutdown()

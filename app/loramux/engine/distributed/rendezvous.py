@@ -12,13 +12,14 @@ import torch
 from torch import distributed
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from loramux.engine.distributed.channel import Channel
 from loramux.models.parallel import TensorParallel
 
 Address = tuple[str, int]
 
 # Shards may download a large model at different speeds before their first collective.
 _START_TIMEOUT = timedelta(hours=1)
-# An idle follower waits for its next order for as long as it takes. A dead peer closes its
+# An idle follower waits for its next call for as long as it takes. A dead peer closes its
 # connection, which ends the wait at once.
 _IDLE_TIMEOUT = timedelta(days=3650)
 
@@ -51,11 +52,11 @@ class Rendezvous:
     def join(cls, address: Address, host: str) -> Self:
         return cls(TCPStore(*address, timeout=_START_TIMEOUT), address, host)
 
-    def connect_orders(self, tp_rank: int, size: int) -> Any:
-        """A gloo group for plans and other small messages."""
+    def connect_channel(self, tp_rank: int, size: int) -> Channel:
+        """For plans and other small messages. Unlike NCCL, gloo notices a shard that has died."""
         group = self._gloo("orders", tp_rank, size)
         group._set_default_timeout(_IDLE_TIMEOUT)
-        return group
+        return Channel(group)
 
     def connect_tensors(self, tp_rank: int, size: int, device: torch.device) -> TensorParallel:
         """NCCL where each shard has a GPU of its own, which NCCL insists on; gloo otherwise."""

@@ -1,81 +1,100 @@
-"""Shard 0 gives orders, and every shard carries them out in the same sequence."""
+"""The shards of one replica, kept in step.
 
-import pickle
+Shard 0 holds the scheduler. Whenever it calls a method of its own `Shard`, it first broadcasts that
+method and its arguments, and every other shard makes the same call on its own.
+"""
+
+import time
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 
 from loramux.adapters.ref import AdapterRef
 from loramux.config import EngineSettings
+from loramux.engine.distributed.channel import Channel
 from loramux.engine.distributed.rendezvous import Address, Rendezvous
 from loramux.engine.scheduling.adapter_manager import Transfer
-from loramux.engine.scheduling.plan import StepPlan
+from loramux.engine.scheduling.plan import StepPlan, StepResult
 from loramux.engine.worker import sizing
-from loramux.engine.worker.runner import PendingResult
 from loramux.engine.worker.shard import Shard
 from loramux.models.description import ModelDescription
 from loramux.models.parallel import TensorParallel
 from loramux_kernels.tiles import Ints
 
-_FIRST_MESSAGE_BYTES = 16384  # a decode step's plan fits, and so takes one broadcast
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_IDLE_S = 0.001
 
 
 class ShardGroup:
-    """All the shards as one, seen from shard 0."""
+    """All the shards as one, seen from shard 0. `scheduling/shards.py` states the contract."""
 
     def __init__(
-        self,
-        settings: EngineSettings,
-        description: ModelDescription,
-        device: torch.device,
-        rendezvous: Rendezvous | None,
+        self, settings: EngineSettings, device: str | None, rendezvous: Rendezvous | None
     ) -> None:
+        assert rendezvous is not None or settings.tensor_parallel == 1
         self._size = settings.tensor_parallel
-        self._orders, self.local = _start_shard(settings, description, 0, device, rendezvous)
+        self._device = sizing.choose_device(device or settings.device)
+        self.description = ModelDescription.load(settings.model, settings.revision)
+        self._channel, self.local = _start_shard(
+            settings, self.description, 0, self._device, rendezvous
+        )
+        self.limits = self.local.limits
+        self.scheduler_limits = sizing.limit_scheduler(
+            settings, self.description.spec, self.limits.num_pages, self._device
+        )
+        self.is_asynchronous = self._device.type == "cuda"
+        self.num_graph_steps = 0
         self._reports: defaultdict[str, list[Transfer]] = defaultdict(list)
 
     def forward(self, plan: StepPlan) -> None:
-        self._order("forward", plan)
-        self.local.runner.forward(plan)
+        self.num_graph_steps += self._on_every_shard(Shard.forward, plan)
 
-    def sample(self, masks: Mapping[int, Ints]) -> PendingResult:
-        self._order("sample", masks)
-        return self.local.runner.sample(masks)
+    def sample(self, masks: Mapping[int, Ints]) -> Callable[[], StepResult]:
+        return self._on_every_shard(Shard.sample, masks).wait
 
     def read(self, ref: AdapterRef) -> None:
-        self._order("read", ref)
-        self.local.loader.read(ref)
+        self._on_every_shard(Shard.read, ref)
 
     def upload(self, version: str, slot: int, pages: list[int]) -> None:
-        self._order("upload", version, slot, pages)
-        self.local.loader.upload(version, slot, pages)
+        self._on_every_shard(Shard.upload, version, slot, pages)
 
     def drop(self, version: str) -> None:
-        self._order("drop", version)
-        self.local.loader.drop(version)
+        self._on_every_shard(Shard.drop, version)
 
     def poll(self) -> list[Transfer]:
         """The transfers that every shard has now finished."""
-        self._order("poll")
-        reports = self.local.loader.poll()
-        for tp_rank in range(1, self._size):
-            reports += _broadcast(self._orders, tp_rank)
         finished = []
-        for report in reports:
+        for report in self._on_every_shard(Shard.poll):
             self._reports[report.version].append(report)
             if len(self._reports[report.version]) == self._size:
                 finished.append(max(self._reports.pop(report.version), key=_worst_first))
         return finished
 
-    def close(self) -> None:
-        self.local.close()
-        self._order("close")
+    def idle(self) -> None:
+        time.sleep(_IDLE_S)
 
-    def _order(self, *order: object) -> None:
-        if self._orders is not None:
-            _broadcast(self._orders, 0, order)
+    def close(self) -> None:
+        try:
+            self._channel.send(None)
+        finally:
+            with _selecting(self._device):
+                self.local.close()
+
+    def _on_every_shard(
+        self,
+        method: Callable[Concatenate[Shard, Arguments], Result],
+        *arguments: Arguments.args,
+        **options: Arguments.kwargs,
+    ) -> Result:
+        """Returns shard 0's result."""
+        self._channel.send((method, arguments, options))
+        with torch.inference_mode(), _selecting(self._device):
+            return method(self.local, *arguments, **options)
 
 
 def follow(
@@ -89,29 +108,12 @@ def follow(
     description = ModelDescription.load(settings.model, settings.revision)
     chosen = sizing.choose_device(device or settings.device, tp_rank)
     rendezvous = Rendezvous.join(address, host)
-    with torch.no_grad():
-        orders, shard = _start_shard(settings, description, tp_rank, chosen, rendezvous)
-    with torch.inference_mode():
-        while True:
-            match _broadcast(orders, 0):
-                case ("forward", plan):
-                    shard.runner.forward(plan)
-                case ("sample", masks):
-                    shard.runner.sample(masks)
-                case ("read", ref):
-                    shard.loader.read(ref)
-                case ("upload", version, slot, pages):
-                    shard.loader.upload(version, slot, pages)
-                case ("drop", version):
-                    shard.loader.drop(version)
-                case ("poll",):
-                    for sender in range(1, settings.tensor_parallel):
-                        _broadcast(
-                            orders, sender, shard.loader.poll() if sender == tp_rank else None
-                        )
-                case ("close",):
-                    shard.close()
-                    return
+    channel, shard = _start_shard(settings, description, tp_rank, chosen, rendezvous)
+    with torch.inference_mode(), _selecting(chosen):
+        while call := channel.receive(sender=0):
+            method, arguments, options = call
+            method(shard, *arguments, **options)
+        shard.close()
 
 
 def _start_shard(
@@ -120,38 +122,21 @@ def _start_shard(
     tp_rank: int,
     device: torch.device,
     rendezvous: Rendezvous | None,
-) -> tuple[Any, Shard]:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    orders, parallel = None, TensorParallel()
-    if rendezvous is not None:
-        orders = rendezvous.connect_orders(tp_rank, settings.tensor_parallel)
-        parallel = rendezvous.connect_tensors(tp_rank, settings.tensor_parallel, device)
+) -> tuple[Channel, Shard]:
+    with torch.no_grad(), _selecting(device):
+        channel, parallel = Channel(), TensorParallel()
+        if rendezvous is not None:
+            channel = rendezvous.connect_channel(tp_rank, settings.tensor_parallel)
+            parallel = rendezvous.connect_tensors(tp_rank, settings.tensor_parallel, device)
+            parallel.take_buffers(device)
+        return channel, Shard(settings, description, device, parallel, channel)
 
-    def least(number: int) -> int:
-        """Through gloo, which notices a shard that died while loading. NCCL would wait for it."""
-        if orders is None:
-            return number
-        return int(min(_broadcast(orders, sender, number) for sender in range(parallel.size)))
 
-    return orders, Shard(settings, description, device, parallel, least)
+def _selecting(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the calling thread's current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _worst_first(transfer: Transfer) -> tuple[bool, tuple[int, ...]]:
     """One shard's failure is everyone's, and the largest part sets the pages that all are given."""
     return transfer.error is not None, transfer.info[:2] if transfer.info else ()
-
-
-def _broadcast(group: Any, sender: int, message: object = None) -> Any:
-    """Send `message` from `sender` to the others; everyone calls this, and all return it."""
-    is_sender = group.rank() == sender
-    payload = pickle.dumps(message) if is_sender else b""
-    framed = len(payload).to_bytes(8) + payload
-    data = bytearray(framed.ljust(_FIRST_MESSAGE_BYTES, b"\0"))
-    group.broadcast(torch.frombuffer(data, dtype=torch.uint8)[:_FIRST_MESSAGE_BYTES], sender).wait()
-    size = 8 + int.from_bytes(data[:8])
-    if size > _FIRST_MESSAGE_BYTES:
-        data = data.ljust(size, b"\0")
-        rest = torch.frombuffer(data, dtype=torch.uint8)[_FIRST_MESSAGE_BYTES:]
-        group.broadcast(rest, sender).wait()
-    return message if is_sender else pickle.loads(data[8:size])

@@ -21,6 +21,7 @@ class PrefixCache:
         self._pool = pool
         self._pages: dict[bytes, int] = {}
         self._cached: dict[int, _CachedPage] = {}
+        self._pages_by_version: dict[str | None, set[int]] = {}
         self.num_idle = 0
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
@@ -44,6 +45,7 @@ class PrefixCache:
         if key not in self._pages:
             self._pages[key] = page
             self._cached[page] = _CachedPage(key, version)
+            self._pages_by_version.setdefault(version, set()).add(page)
 
     def release(self, pages: list[int]) -> None:
         """Give up a sequence's pages, cached or private."""
@@ -60,9 +62,13 @@ class PrefixCache:
 
     def forget(self, version: str) -> None:
         """Free the pages computed under an adapter version that no request uses any more."""
-        for page in [page for page, cached in self._cached.items() if cached.version == version]:
+        for page in list(self._pages_by_version.get(version, ())):
             self._pool.evict(page)
 
     def _drop(self, page: int) -> None:
-        del self._pages[self._cached.pop(page).key]
+        cached = self._cached.pop(page)
+        del self._pages[cached.key]
+        self._pages_by_version[cached.version].remove(page)
+        if not self._pages_by_version[cached.version]:
+            del self._pages_by_version[cached.version]
         self.num_idle -= 1

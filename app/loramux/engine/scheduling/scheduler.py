@@ -19,6 +19,8 @@ class SchedulerLimits:
     max_batch_tokens: int
     page_tokens: int
     max_adapter_pages: int
+    num_adapter_slots: int
+    host_cache_bytes: int
     caches_prefixes: bool
     long_rope_threshold: int | None = None
     balanced_tokens: int = NEVER
@@ -33,8 +35,9 @@ class Step(NamedTuple):
 
 
 @dataclass
-class _Draft:
+class _PlanSoFar:
     budget: int
+    """How many more tokens the step may take."""
     new_sequences: list[NewSequence] = field(default_factory=list)
     page_grants: list[PageGrant] = field(default_factory=list)
     work: list[tuple[Chunk, Sequence]] = field(default_factory=list)
@@ -57,7 +60,7 @@ class Scheduler:
         self._adapters = adapters
         self._counters = counters
         self._free_batch_slots = list(reversed(range(limits.max_sequences)))
-        self._refused: list[tuple[Sequence, LoramuxError]] = []
+        self._unrunnable: list[tuple[Sequence, Output]] = []  # each with its last output
         self.waiting = WaitingQueue(window=2 * limits.max_sequences)
         self.running: dict[Sequence, None] = {}  # in order of admission
 
@@ -78,17 +81,17 @@ class Scheduler:
 
     def schedule(self) -> tuple[Step | None, list[Output]]:
         """Plan the next step, if anything can run. Also returns the requests that never can."""
-        draft = _Draft(self._budget())
-        if self._continue_running(draft) and draft.budget and self._free_batch_slots:
-            self._admit_waiting(draft)
-        refusals = [Output(sequence.request.id, error=error) for sequence, error in self._refused]
-        while self._refused:
-            self.finish(self._refused.pop()[0])
-        if not draft.work:
-            return None, refusals
-        draft.work.sort(key=lambda item: item[0].adapter_slot)
-        plan = StepPlan(draft.new_sequences, draft.page_grants, [chunk for chunk, _ in draft.work])
-        return Step(plan, [sequence for _, sequence in draft.work]), refusals
+        plan = _PlanSoFar(self._budget())
+        if self._continue_running(plan) and plan.budget and self._free_batch_slots:
+            self._admit_waiting(plan)
+        endings = [output for _, output in self._unrunnable]
+        while self._unrunnable:
+            self.finish(self._unrunnable.pop()[0])
+        if not plan.work:
+            return None, endings
+        plan.work.sort(key=lambda item: item[0].adapter_slot)
+        whole = StepPlan(plan.new_sequences, plan.page_grants, [chunk for chunk, _ in plan.work])
+        return Step(whole, [sequence for _, sequence in plan.work]), endings
 
     def commit(self, step: Step, result: StepResult) -> list[Output]:
         """Apply a step's result, which is judged against its own plan, not the present state."""
@@ -120,12 +123,12 @@ class Scheduler:
             return self._limits.max_batch_tokens
         return min((-(-num_running // balance) + 1) * balance, self._limits.max_batch_tokens)
 
-    def _continue_running(self, draft: _Draft) -> bool:
+    def _continue_running(self, plan: _PlanSoFar) -> bool:
         """Give each running sequence its next chunk. Returns False if memory ran out."""
         page_tokens, had_room = self._limits.page_tokens, True
         rope_threshold = self._limits.long_rope_threshold or NEVER
         for sequence in list(self.running):
-            if sequence.batch_slot is None or not draft.budget:
+            if sequence.batch_slot is None or not plan.budget:
                 continue
             if sequence.num_tokens >= sequence.final_length and (
                 sequence.num_tokens > len(sequence.token_ids)
@@ -135,24 +138,24 @@ class Scheduler:
                 self._preempt(sequence)
                 continue
             if sequence.num_tokens > len(sequence.pages) * page_tokens:
-                # The newest go first, and none of them has a chunk in this draft yet.
+                # The newest go first, and none of them has a chunk in this plan yet.
                 while not self._pool.num_available and sequence.batch_slot is not None:
                     self._preempt(next(reversed(self.running)))
                     had_room = False
                 if sequence.batch_slot is None:
                     continue
-                self._grant(sequence, self._pool.allocate(1), draft)
-            self._add_chunk(sequence, draft)
+                self._grant(sequence, self._pool.allocate(1), plan)
+            self._add_chunk(sequence, plan)
         return had_room
 
-    def _admit_waiting(self, draft: _Draft) -> None:
+    def _admit_waiting(self, plan: _PlanSoFar) -> None:
         promised_pages = 0  # to candidates whose adapters are still on their way to the pool
         for sequence in self.waiting.candidates(self._is_ready):
-            if not draft.budget or not self._free_batch_slots:
+            if not plan.budget or not self._free_batch_slots:
                 return
             adapter = sequence.adapter
             if adapter is None or adapter.resident:
-                if self._admit(sequence, draft, promised_pages):
+                if self._admit(sequence, plan, promised_pages):
                     continue
             else:
                 assert adapter.info
@@ -165,7 +168,9 @@ class Scheduler:
                     continue
             # Nobody passes a request that does not fit, or a large one could wait for ever.
             if not self.running and not self._adapters.is_uploading:
-                self._refused.append((sequence, self._too_large(sequence)))
+                self._unrunnable.append(
+                    (sequence, sequence.end_for_lack_of_room(self._too_large(sequence)))
+                )
             return
 
     def _is_ready(self, sequence: Sequence) -> bool:
@@ -181,12 +186,12 @@ class Scheduler:
             if constraint and not constraint.is_compiled():
                 return False
         except LoramuxError as error:
-            self._refused.append((sequence, error))
+            self._unrunnable.append((sequence, Output(sequence.request.id, error=error)))
             return False
         has_all_tokens = sequence.num_tokens == len(sequence.token_ids)
         return has_all_tokens and (adapter is None or adapter.in_host or bool(adapter.pages))
 
-    def _admit(self, sequence: Sequence, draft: _Draft, promised_pages: int) -> bool:
+    def _admit(self, sequence: Sequence, plan: _PlanSoFar, promised_pages: int) -> bool:
         """Start a sequence, with pages for all the tokens that it has, if they can be found."""
         if sequence.num_tokens > (self._limits.long_rope_threshold or NEVER):
             sequence.use_long_rope()
@@ -204,7 +209,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running[sequence] = None
         sequence.batch_slot = batch_slot = self._free_batch_slots.pop()
-        self._grant(sequence, cached + self._pool.allocate(needed), draft)
+        self._grant(sequence, cached + self._pool.allocate(needed), plan)
         sequence.num_offered_pages = len(cached)
         sequence.num_computed_tokens = len(cached) * self._limits.page_tokens
         if sequence.num_cached_tokens is None:
@@ -214,7 +219,7 @@ class Scheduler:
             self._counters.prompt_tokens += sequence.num_prompt_tokens
             self._counters.cached_prompt_tokens += sequence.num_cached_tokens
         request, token_ids = sequence.request, list(sequence.token_ids)
-        draft.new_sequences.append(
+        plan.new_sequences.append(
             NewSequence(
                 batch_slot,
                 token_ids,
@@ -223,13 +228,13 @@ class Scheduler:
                 request.prompt_embeddings,
             )
         )
-        self._add_chunk(sequence, draft)
+        self._add_chunk(sequence, plan)
         return True
 
-    def _add_chunk(self, sequence: Sequence, draft: _Draft) -> None:
+    def _add_chunk(self, sequence: Sequence, plan: _PlanSoFar) -> None:
         assert sequence.batch_slot is not None and sequence.adapter_start is not None
         start = sequence.num_computed_tokens
-        end = min(sequence.num_tokens, start + draft.budget)
+        end = min(sequence.num_tokens, start + plan.budget)
         slot = 0
         if start < sequence.adapter_start:
             end = min(end, sequence.adapter_start)  # a chunk has one adapter, or none
@@ -240,8 +245,8 @@ class Scheduler:
         chunk = Chunk(
             slot, sequence.batch_slot, start, end - start, samples, scores, sequence.long_rope
         )
-        draft.work.append((chunk, sequence))
-        draft.budget -= end - start
+        plan.work.append((chunk, sequence))
+        plan.budget -= end - start
         sequence.num_computed_tokens = end
         sequence.num_tokens += samples
         if end >= (sequence.num_offered_pages + 1) * self._limits.page_tokens:
@@ -270,10 +275,10 @@ class Scheduler:
     def _shares_prefixes(self, sequence: Sequence) -> bool:
         return self._limits.caches_prefixes and sequence.request.prompt_embeddings is None
 
-    def _grant(self, sequence: Sequence, pages: list[int], draft: _Draft) -> None:
+    def _grant(self, sequence: Sequence, pages: list[int], plan: _PlanSoFar) -> None:
         assert sequence.batch_slot is not None
         for page in pages:
-            draft.page_grants.append(PageGrant(sequence.batch_slot, len(sequence.pages), page))
+            plan.page_grants.append(PageGrant(sequence.batch_slot, len(sequence.pages), page))
             sequence.pages.append(page)
 
     def _pages_for(self, sequence: Sequence) -> int:

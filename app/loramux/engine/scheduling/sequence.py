@@ -116,6 +116,13 @@ class Sequence:
             reason = "length"
         return Output(self.request.id, token_id, reason, logprobs, cached, scores)
 
+    def end_for_lack_of_room(self, error: LoramuxError) -> Output:
+        """The pool can hold no more of it. With no `max_tokens`, that is where its context ends."""
+        params, num_generated = self.request.params, len(self.token_ids) - self.num_prompt_tokens
+        if params.max_tokens is None and num_generated >= max(params.min_tokens, 1):
+            return Output(self.request.id, None, "length", None, self.num_cached_tokens or 0)
+        return Output(self.request.id, error=error)
+
 
 def check_token_ids(request: Request, vocab_size: int) -> None:
     """Refuse a request that names a token which its model, with its adapter, does not have."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loramux.engine.scheduling.plan import StepPlan, StepResult
 from loramux.engine.worker.adapter_pages import AdapterPages
-from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape, Chunks
+from loramux.engine.worker.batch_buffer import BatchBuffer, Chunks
 from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import staged, to_device, to_host
 from loramux.engine.worker.graphs import StepGraphs
@@ -77,14 +77,20 @@ class Runner:
         self._graphs = graphs
         self._device = batch_slots.token_ids.device
         self._forwarded: _Forwarded | None = None
-        self.num_graph_steps = 0
 
-    def forward(self, plan: StepPlan) -> None:
+    def forward(self, plan: StepPlan) -> bool:
+        """Returns whether a CUDA graph ran the step."""
         self._batch_slots.apply(plan)
         for new in plan.new_sequences:
             self._sampler.admit(new)
         chunks = Chunks(plan.chunks)
-        hidden = self._decode(chunks, self._buffer.measure(chunks))
+        needed = self._buffer.measure(chunks)
+        captured = self._graphs.find(needed) if self._graphs else None
+        self._buffer.fill(chunks, captured or needed)
+        if self._graphs and captured:
+            hidden = self._graphs.replay(self._embed(chunks), captured)
+        else:
+            hidden = self._model(self._embed(chunks), self._buffer.view(needed))
 
         logits, samples = None, chunks.samples
         if samples.any():
@@ -104,6 +110,7 @@ class Runner:
                 for index in scored
             },
         )
+        return captured is not None
 
     def sample(self, masks: Mapping[int, Ints]) -> PendingResult:
         step, self._forwarded = self._forwarded, None
@@ -118,16 +125,6 @@ class Runner:
             )
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return PendingResult(token_ids, logprob_batch_slots, logprobs, step.prompt_logprobs, done)
-
-    def _decode(self, chunks: Chunks, shape: BatchShape) -> Tensor:
-        """Run the model up to its head; return [rows, hidden size]."""
-        captured = self._graphs.find(shape) if self._graphs else None
-        self._buffer.fill(chunks, captured or shape)
-        embeddings = self._embed(chunks)
-        if self._graphs and captured:
-            self.num_graph_steps += 1
-            return self._graphs.replay(embeddings, captured)
-        return self._model(embeddings, self._buffer.view(shape))
 
     def _embed(self, chunks: Chunks) -> Tensor:
         batch_slots = self._buffer.field("batch_slots", chunks.num_rows)

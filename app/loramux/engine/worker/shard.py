@@ -4,24 +4,29 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from subprocess import CalledProcessError
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from loramux.adapters.packing import PackedAdapter, pack_adapter
+from loramux.adapters.ref import AdapterRef
 from loramux.concurrency.fork_server import ForkServer
 from loramux.config import EngineSettings
 from loramux.engine.messages import EngineLimits
+from loramux.engine.scheduling.adapter_manager import Transfer
+from loramux.engine.scheduling.plan import StepPlan
 from loramux.engine.worker import sizing
 from loramux.engine.worker.adapter_loader import AdapterLoader
 from loramux.engine.worker.adapter_pages import AdapterPages, count_adapter_slots
 from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape
 from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
-from loramux.engine.worker.runner import Runner
+from loramux.engine.worker.runner import PendingResult, Runner
 from loramux.engine.worker.sampler import Sampler
 from loramux.errors import SettingsError
 from loramux.models.batch import TableBatch
@@ -32,9 +37,20 @@ from loramux.models.layers import Parts
 from loramux.models.layout import PAGE_TOKENS, ShardLayout
 from loramux.models.parallel import TensorParallel
 from loramux_kernels import select_kernels
+from loramux_kernels.interface import Kernels
 from loramux_kernels.paging import PagedKV
+from loramux_kernels.tiles import Ints
 
 logger = logging.getLogger(__name__)
+
+
+Message = TypeVar("Message")
+
+
+class Peers(Protocol):
+    """The other shards of the replica, which make the same calls in the same order."""
+
+    def all_gather(self, message: Message) -> list[Message]: ...
 
 
 class Shard:
@@ -46,15 +62,14 @@ class Shard:
         description: ModelDescription,
         device: torch.device,
         parallel: TensorParallel,
-        least: Callable[[int], int],
+        peers: Peers,
     ) -> None:
-        """`least` returns the least of the numbers that the shards call it with."""
         started_s, spec = time.monotonic(), description.spec
-        self.device = device
+        self.device, self._parallel, self._peers = device, parallel, peers
         parts = Parts(
             checkpoint=open_checkpoint(description, settings.random_weights, device),
             layout=ShardLayout(spec, parallel, settings.lora_sharding == "full"),
-            kernels=select_kernels(device),
+            kernels=_load_kernels(device),
             device=device,
             dtype=sizing.choose_dtype(settings.dtype, spec, device),
             side_stream=torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None,
@@ -65,7 +80,9 @@ class Shard:
         model = Decoder(parts, num_positions)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
 
-        num_pages = least(sizing.count_pages(settings, parts.layout, device, parts.dtype))
+        num_pages = min(
+            peers.all_gather(sizing.count_pages(settings, parts.layout, device, parts.dtype))
+        )
         self.pool = _allocate_pool(num_pages, parts)
         self.limits = EngineLimits(
             max_model_len=sizing.fit_model_len(settings, spec, len(self.pool)),
@@ -109,10 +126,52 @@ class Shard:
             f"{self.limits.max_model_len:,}",
         )
 
+    def forward(self, plan: StepPlan) -> bool:
+        """Returns whether a CUDA graph ran the step."""
+        return self.runner.forward(plan)
+
+    def sample(self, masks: Mapping[int, Ints]) -> PendingResult:
+        return self.runner.sample(masks)
+
+    def read(self, ref: AdapterRef) -> None:
+        self.loader.read(ref)
+
+    def upload(self, version: str, slot: int, pages: list[int]) -> None:
+        self.loader.upload(version, slot, pages)
+
+    def drop(self, version: str) -> None:
+        self.loader.drop(version)
+
+    def poll(self) -> list[Transfer]:
+        """The transfers that have ended on any shard since the last call."""
+        return [transfer for own in self._peers.all_gather(self.loader.poll()) for transfer in own]
+
     def close(self) -> None:
+        """Free the weights and the pool now, whoever still refers to this shard."""
         self.loader.close()
         if self.fork_server:
             self.fork_server.close()
+        # The graphs go first: NCCL's teardown waits for every graph that recorded a collective.
+        del self.runner, self.loader, self.pool
+        self._parallel.close()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _load_kernels(device: torch.device) -> Kernels:
+    """Launch one now, so that a machine that cannot build them fails before the weights load."""
+    try:
+        kernels = select_kernels(device)
+        kernels.silu_and_multiply(torch.zeros(1, 32, device=device), None)
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
+            raise
+        raise SettingsError(
+            f"No kernel could be built for {device}: {error}. Triton needs a C compiler and "
+            "Python.h while it runs: on Debian or Ubuntu, install gcc, libc6-dev and python3-dev",
+            "device",
+        ) from error
+    return kernels
 
 
 def _choose_packer(

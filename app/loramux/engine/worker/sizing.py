@@ -9,9 +9,11 @@ import torch
 
 from loramux.adapters.weights import MAX_LORA_RANK
 from loramux.config import EngineSettings
+from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.errors import SettingsError
 from loramux.models.layout import PAGE_TOKENS, ShardLayout
+from loramux.models.rope import long_rope_threshold
 from loramux.models.spec import ModelSpec
 
 GIB = 2**30
@@ -62,8 +64,29 @@ def count_batch_slots(settings: EngineSettings) -> int:
     return min(settings.max_sequences, settings.max_batch_tokens)
 
 
-def count_balanced_tokens(spec: ModelSpec) -> int:
-    """An H100 does about 256 operations for each byte that it reads. An expert sees few tokens."""
+def limit_scheduler(
+    settings: EngineSettings, spec: ModelSpec, num_pages: int, device: torch.device
+) -> SchedulerLimits:
+    max_sequences = count_batch_slots(settings)
+    return SchedulerLimits(
+        max_sequences=max_sequences,
+        max_batch_tokens=settings.max_batch_tokens,
+        page_tokens=PAGE_TOKENS,
+        max_adapter_pages=min(MAX_ADAPTER_PAGES, num_pages),
+        num_adapter_slots=count_adapter_slots(max_sequences),
+        host_cache_bytes=choose_host_cache_bytes(settings, device),
+        caches_prefixes=settings.prefix_cache,
+        long_rope_threshold=long_rope_threshold(spec),
+        balanced_tokens=_count_balanced_tokens(spec),
+    )
+
+
+def _count_balanced_tokens(spec: ModelSpec) -> int:
+    """The batch size at which a step stops being bound by reading the weights.
+
+    An H100 does about 256 operations for each byte that it reads, and each token does one for each
+    byte of 16-bit weights. An expert sees only its share of the tokens.
+    """
     return 256 * (spec.num_experts // spec.experts_per_token if spec.num_experts else 1)
 
 

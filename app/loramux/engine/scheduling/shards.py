@@ -1,0 +1,37 @@
+"""What an engine needs from the devices under it.
+
+`distributed/shard_group.py` is the real thing. Tests and simulations put shards that only keep
+books, or only take time, under the same engine.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from loramux.engine.messages import EngineLimits
+from loramux.engine.scheduling.adapter_manager import Loader
+from loramux.engine.scheduling.plan import StepPlan, StepResult
+from loramux.engine.scheduling.scheduler import SchedulerLimits
+from loramux.models.description import ModelDescription
+from loramux_kernels.tiles import Ints
+
+
+class Shards(Loader, Protocol):
+    """All the shards of one replica, as one. A step is `forward`, then `sample`."""
+
+    description: ModelDescription
+    limits: EngineLimits
+    scheduler_limits: SchedulerLimits
+    is_asynchronous: bool
+    """Whether they work on a step while the caller goes on, as a GPU does."""
+    num_graph_steps: int
+
+    def forward(self, plan: StepPlan) -> None:
+        """Start running the model on a plan's tokens."""
+
+    def sample(self, masks: Mapping[int, Ints]) -> Callable[[], StepResult]:
+        """Start choosing tokens, under grammars' `masks` by batch slot. Call the result to wait."""
+
+    def idle(self) -> None:
+        """Let a moment pass: every request is waiting for its adapter or its grammar."""
+
+    def close(self) -> None: ...

@@ -3,11 +3,11 @@
 import hashlib
 import hmac
 import ipaddress
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from loramux.config import DEFAULT_TENANT, Settings, TenantSettings
+from loramux.api.key_lists import read_keys
+from loramux.config import DEFAULT_TENANT, Settings
 from loramux.errors import AuthenticationError, ForbiddenError, SettingsError
 
 
@@ -18,7 +18,7 @@ class Keys:
         self._settings = settings
         self._tenants: dict[bytes, str] = {}
         for name, tenant in settings.tenants.items():
-            digests = [_digest(key) for key in _read_keys(name, tenant) if key.strip()]
+            digests = [_digest(key) for key in read_keys(name, tenant)]
             if not digests:
                 raise SettingsError(f"The tenant {name!r} has no key", "tenants")
             for digest in digests:
@@ -76,17 +76,3 @@ def _could_be_rebound(host_and_port: str) -> bool:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode()).digest()
-
-
-def _read_keys(name: str, tenant: TenantSettings) -> Iterator[str]:
-    yield from (key.get_secret_value() for key in tenant.keys)
-    if tenant.keys_env:
-        if tenant.keys_env not in os.environ:
-            raise SettingsError(f"The tenant {name!r} needs the variable {tenant.keys_env}")
-        yield from os.environ[tenant.keys_env].split(",")
-    if tenant.keys_file:
-        try:
-            yield from tenant.keys_file.read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-            raise SettingsError(f"{tenant.keys_file} cannot be read: {cause}") from None

@@ -1,9 +1,11 @@
 """Settings as people write them: they mean what they say, or the error names the cause."""
 
+import traceback
 from pathlib import Path
 
 import pytest
 
+from loramux.api.keys import Keys
 from loramux.config import Settings
 from loramux.errors import SettingsError
 from loramux_serve.config_file import read_config
@@ -38,7 +40,25 @@ def test_a_config_is_read_however_it_was_saved(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     ("size", "num_bytes"),
-    [("1.5GiB", 3 * 2**29), ("8 gb", 8 * 10**9), ("512M", 512 * 10**6), (4096, 4096), (1e9, 10**9)],
+    [
+        ("1.5GiB", 3 * 2**29),
+        ("8 gb", 8 * 10**9),
+        ("512M", 512 * 10**6),
+        (4096, 4096),
+        (1e9, 10**9),
+        ("64Mi", 64 * 2**20),
+        ("1.5Gi", 3 * 2**29),
+        ("2 Ti", 2**41),
+        ("512Ki", 2**19),
+        ("+1Gi", 2**30),
+        (".5Gi", 2**29),
+        ("5.Mi", 5 * 2**20),
+        ("129e6", 129 * 10**6),
+        ("1.5E+9", 15 * 10**8),
+        ("100k", 10**5),
+        ("1E", 10**18),
+        ("1Ei", 2**60),
+    ],
 )
 def test_a_size_is_read_in_its_unit(size, num_bytes):
     assert Settings.parse({"pool_bytes": size}).pool_bytes == num_bytes
@@ -51,15 +71,17 @@ def test_a_size_is_read_in_its_unit(size, num_bytes):
         (b"# model: acme/base\n", "is empty"),
         (b"replicas: 2\nport: 1\nreplicas: 3", "line 3 sets 'replicas' again"),
         (b"tenants:\n  a: {keys: [x]}\n  a: {keys: [y]}", "line 3 sets 'a' again"),
-        (b"tenants:", "tenants"),
+        (b"tenants:\n  # a: {keys: [x]}", "tenants: it has no entries"),
         (b"tenants: {a: {key: [x]}}", "did you mean 'keys'"),
         (b"served_name: mod\xe8le", "utf-8|invalid continuation byte"),
-        (b"revision: 2024-13-45", "month"),
+        (b"port: 1\nrevision: 2024-13-45", "line 2 .* timestamp.*quotes"),
         (b"pool_bytes: 1,024 MiB", "'1,024 MiB' is not a size"),
         (b"pool_bytes: 1,5 GiB", "is not a size"),
         (b"pool_bytes: 8 000 MiB", "is not a size"),
         (b"pool_bytes: 80%", "is not a size"),
         (b"pool_bytes: 0.9", "is not a size"),
+        (b"pool_bytes: '1.5'", "is not a size"),
+        (b"pool_bytes: true", "is not a size"),
         (b"pool_bytes: 8 gigs", "gigs"),
         (b"drain_timeout_s: .inf", "drain_timeout_s.*finite"),
         (b"adapter_dirs: ['']", "adapter_dirs.*blank"),
@@ -72,3 +94,71 @@ def test_a_size_is_read_in_its_unit(size, num_bytes):
 def test_a_mistake_is_named_and_never_guessed_at(tmp_path, content, cause):
     with pytest.raises(SettingsError, match=cause):
         read(tmp_path, content)
+
+
+def test_a_list_or_mapping_whose_entries_are_commented_out_is_empty(tmp_path):
+    text = b"""
+logging_config:
+  # log_level: DEBUG
+applications:
+  - import_path: loramux_serve:build_app
+    runtime_env:
+      # pip: [s3fs]
+    args:
+      adapters:
+        # sql: ~/sql
+      adapter_dirs:
+        # - ~/adapters
+      allowed_sources:
+      tenants:
+        search:
+          keys_env: SEARCH_KEYS
+          keys:
+            # - old
+          allowed_sources:
+"""
+    assert read(tmp_path, text) == Settings.parse(
+        {"tenants": {"search": {"keys_env": "SEARCH_KEYS"}}}
+    )
+
+
+SECRET = "sk-Zq81xW"
+
+
+@pytest.mark.parametrize(
+    ("tenant", "cause"),
+    [
+        ("keys: [KEY", "line 3"),
+        ("keys: ['KEY]", "line 3"),
+        ("keys: KEY: x", "line 3"),
+        ("keys: [KEY]]", "line 3"),
+        ("keys:\t[KEY]", "line 3"),
+        ("keys: [@KEY]", "line 3"),
+        ("keys: [*KEY]", "alias.*line 3"),
+        ("keys: [!KEY ]", "tag.*line 3"),
+        ("keys: [!KEY!x ]", "tag.*line 3"),
+        ("keys: [&KEY a, &KEY b]", "anchor.*line 3"),
+        ('keys: ["KEY\\q"]', "escape.*line 3"),
+        ("keys: [!!int KEY]", "line 3"),
+        ("keys: [!!bool KEY]", "line 3"),
+        ("keys: [!!python/name:KEY ]", "line 3"),
+        ("keys: {KEY, KEY}", "line 3"),
+        ("keys: KEY", "keys.*list"),
+        ("keys: {KEY}", "keys.*list"),
+        ("keys: [{KEY: bob}]", "keys.0"),
+        ("keys: [“KEY”]", "key 1"),
+        ("{keys: [a], KEY}", "'a' has an unknown setting"),
+        ("{keys:KEY}", "'a' has an unknown setting"),
+        ("KEY: bob", "'a' has an unknown setting"),
+        ("keys: [a]\n  KEY: bob", "entry 2"),
+        ("keys_env: KEY", "'a'.*keys_env"),
+        ("keys_file: KEY", "'a'.*keys_file"),
+        ("keys_file: ~KEY", "keys_file"),
+    ],
+)
+def test_no_mistake_in_a_config_prints_a_key(tmp_path, tenant, cause):
+    text = f"tenants:\n  a:\n    {tenant}\n".replace("KEY", SECRET)
+    with pytest.raises(SettingsError, match=cause) as raised:
+        Keys(read(tmp_path, text.encode()))
+    printed = "".join(traceback.format_exception(raised.value)) + str(raised.value.param)
+    assert SECRET[3:].lower() not in printed.lower()

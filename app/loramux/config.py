@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -21,13 +22,15 @@ from pydantic import (
     model_validator,
 )
 
-from loramux.errors import SettingsError, explain
+from loramux.errors import SettingsError, explain, suggest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TENANT = "default"
 """Owns the shared adapters, and is the caller on a server without keys."""
 
-_SIZE = re.compile(r"\d*\.?\d+\s*[A-Za-z]*")
+_Item = TypeVar("_Item")
+
+_SIZE = re.compile(r"(\+?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d\d?)?)\s*([A-Za-z]*)")
 _DTYPE_SPELLINGS = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -37,12 +40,23 @@ _DTYPE_SPELLINGS = {
 }
 
 
-def _check_size(value: object) -> object:
-    """pydantic reads a size's beginning only, and would take `1,024 MiB` for one byte."""
-    is_bad_text = isinstance(value, str) and not _SIZE.fullmatch(value.strip())
-    if is_bad_text or isinstance(value, bool) or (isinstance(value, float) and value % 1):
-        raise ValueError(f"{value!r} is not a size; write one as 1536MiB, 1.5 GiB or in bytes")
-    return value
+def _read_size(value: object) -> object:
+    """Spell a size as pydantic does, which knows neither Kubernetes' `64Mi` nor its `129e6`.
+
+    pydantic also reads a size's beginning only, and would take `1,024 MiB` for one byte.
+    """
+    if not isinstance(value, str | float | bool):
+        return value
+    if match := _SIZE.fullmatch(str(value).strip()):
+        amount, unit = Decimal(match[1]), match[2]
+        if unit or amount == int(amount):
+            return f"{amount:f}{unit}{'B' if unit.lower().endswith('i') else ''}"
+    raise ValueError(f"{value!r} is not a size; write one as 1536MiB, 1.5Gi or in bytes")
+
+
+def _empty_if_null(empty: object) -> BeforeValidator:
+    """YAML reads a list or a mapping whose entries are all commented out as null."""
+    return BeforeValidator(lambda value: empty if value is None else value)
 
 
 def _expand_home(value: object) -> object:
@@ -53,20 +67,24 @@ def _expand_home(value: object) -> object:
     if not text.strip() or "\0" in text:
         raise ValueError("it is blank, or holds a NUL")  # a blank path is the working folder
     if text.startswith("~"):
-        raise ValueError(f"{text!r} begins with the home folder of an unknown user")
+        raise ValueError("it begins with the home folder of an unknown user")
     return text
 
 
-Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_check_size)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_read_size)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 """A path, a hub id or a URL."""
 UserPath = Annotated[Path, BeforeValidator(_expand_home), AfterValidator(Path.absolute)]
+Listed = Annotated[list[_Item], _empty_if_null([])]
+Named = Annotated[dict[str, _Item], _empty_if_null({})]
+
+_STRICT = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
 
 class EngineSettings(BaseModel):
     """What one engine needs: a model, its devices and its memory."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = _STRICT
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face id or a folder")
     revision: str | None = Field(None, description="The model's branch, tag or commit")
@@ -101,9 +119,7 @@ class EngineSettings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            in_tenant = error.errors()[0]["loc"][:1] == ("tenants",)
-            known = TenantSettings.model_fields if in_tenant else cls.model_fields
-            raise SettingsError(*explain(error, known)) from None
+            raise SettingsError(*_explain_without_keys(error, cls)) from None
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -128,9 +144,9 @@ class EngineSettings(BaseModel):
 class TenantSettings(BaseModel):
     """One user of a shared server: its keys, its share and its limits."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = _STRICT
 
-    keys: list[SecretStr] = Field([], description="API keys")
+    keys: Listed[SecretStr] = Field([], description="API keys")
     keys_env: str | None = Field(None, description="A variable that holds keys, between commas")
     keys_file: UserPath | None = Field(None, description="A file that holds keys, one to a line")
     admin: bool = Field(False, description="Changes the shared adapters; sees metrics and status")
@@ -138,7 +154,9 @@ class TenantSettings(BaseModel):
     max_concurrent_requests: PositiveInt | None = Field(None, description="Most requests at once")
     tokens_per_minute: PositiveInt | None = Field(None, description="Prompt and output together")
     max_adapter_bytes: Size | None = Field(None, description="The size of all its adapters' files")
-    allowed_sources: list[Location] = Field([], description="Prefixes of sources that it may name")
+    allowed_sources: Listed[Location] = Field(
+        [], description="Prefixes of sources that it may name"
+    )
 
 
 class Settings(EngineSettings):
@@ -160,15 +178,20 @@ class Settings(EngineSettings):
     drain_timeout_s: PositiveFloat = Field(
         300.0, description="How long running requests get to finish when a replica or server stops"
     )
-    adapters: dict[str, Location] = Field({}, description="Adapters to register, as name to source")
-    adapter_dirs: list[UserPath] = Field([], description="Folders of adapters, loaded on first use")
-    allowed_sources: list[Location] = Field(
+    adapters: Named[Location] = Field({}, description="Adapters to register, as name to source")
+    adapter_dirs: Listed[UserPath] = Field(
+        [], description="Folders of adapters, loaded on first use"
+    )
+    allowed_sources: Listed[Location] = Field(
         [], description="Prefixes of sources that HTTP may name"
     )
     state_dir: Location | None = Field(None, description="A folder or S3 URL for the adapter store")
     tenants: dict[str, TenantSettings] = Field({}, description="Users; with none, no key is needed")
     allow_open_access: bool = Field(
         False, description="Let a server without tenants listen beyond this machine"
+    )
+    allow_open_metrics: bool = Field(
+        False, description="Give the inference gateway's metrics to a scraper that has no key"
     )
     host: str = Field("127.0.0.1", description="The address that `loramux serve` listens on")
     port: int = Field(8000, ge=1, le=65535, description="The port that `loramux serve` listens on")
@@ -182,6 +205,18 @@ class Settings(EngineSettings):
         """Callers without a key, on an open server or through a Ray handle, are admins too."""
         return tenant not in self.tenants or self.tenants[tenant].admin
 
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _check_tenants(cls, tenants: object) -> object:
+        if tenants is None:  # unlike other empty mappings, this one would open the server to all
+            raise ValueError("it has no entries. To serve without API keys, remove it")
+        if not isinstance(tenants, Mapping):
+            return tenants
+        for number, tenant in enumerate(tenants.values(), 1):
+            if not isinstance(tenant, Mapping | TenantSettings):  # then its name may be a key
+                raise ValueError(f"entry {number} has no settings; write NAME: {{keys: [KEY]}}")
+        return tenants
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.max_replicas is not None and self.max_replicas < self.replicas:
@@ -191,3 +226,19 @@ class Settings(EngineSettings):
                 "The tenant 'default' owns the shared adapters, so it must be an admin"
             )
         return self
+
+
+def _explain_without_keys(error: ValidationError, kind: type[BaseModel]) -> tuple[str, str | None]:
+    """A misplaced comma or colon turns an API key into a name among a tenant's settings."""
+    first, known = error.errors()[0], TenantSettings.model_fields
+    if first["loc"][:1] != ("tenants",):
+        return explain(error, kind.model_fields)
+    if first["type"] in ("extra_forbidden", "invalid_key"):
+        _, tenant, name = map(str, first["loc"])
+        if not (re.fullmatch(r"[a-z_]+", name.replace("-", "_")) and suggest(name, known)):
+            message = (
+                f"The tenant {tenant!r} has an unknown setting, not shown here in case it is a "
+                f"key. The settings are {', '.join(known)}"
+            )
+            return message, f"tenants.{tenant}"
+    return explain(error, known)

@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.stand_in_shards import StandInShards
 from loramux.adapters.registry.name_index import NameIndex
-from loramux.adapters.sources.source import parse_source
+from loramux.adapters.sources.parse import parse_source
 from loramux.config import DEFAULT_TENANT, Settings
 from loramux.demo import DEMO_ADAPTERS
 from loramux.engine.engine import Engine

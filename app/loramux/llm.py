@@ -17,7 +17,9 @@ from tqdm import tqdm
 
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.registry.catalogue import Catalogue
-from loramux.adapters.sources.source import Source, TensorSource, parse_source
+from loramux.adapters.sources.parse import parse_source
+from loramux.adapters.sources.source import Source
+from loramux.adapters.sources.tensors import TensorSource
 from loramux.concurrency.interruptible import InterruptibleThread
 from loramux.config import DEFAULT_MODEL, EngineSettings
 from loramux.engine.distributed.shard_group import ShardGroup

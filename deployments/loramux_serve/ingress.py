@@ -105,7 +105,7 @@ class Ingress:
 
     async def load_adapter(self, name: str, source: str | Path, pinned: bool | None = None) -> str:
         """Register or swap `name` from a folder, the hub or S3. Returns its version."""
-        from loramux.adapters.sources.source import parse_source
+        from loramux.adapters.sources.parse import parse_source
 
         added = await self._gateway.admin.add(DEFAULT_TENANT, name, parse_source(source), pinned)
         return str(added.version)
@@ -114,7 +114,7 @@ class Ingress:
         self, name: str, config: Any, state_dict: Mapping[str, Tensor], pinned: bool | None = None
     ) -> str:
         """The same from a PEFT config and its state dict, whose tensors must be on the CPU."""
-        from loramux.adapters.sources.source import TensorSource
+        from loramux.adapters.sources.tensors import TensorSource
 
         source = TensorSource(config, state_dict)
         return str((await self._gateway.admin.add(DEFAULT_TENANT, name, source, pinned)).version)

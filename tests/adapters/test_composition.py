@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from loramux import AdapterError
-from loramux.adapters.sources.source import FolderSource
+from loramux.adapters.sources.folder import FolderSource
 from tests.adapters.reference import dense, read
 from tests.zoo import cached_zoo, edits
 

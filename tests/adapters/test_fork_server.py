@@ -14,7 +14,7 @@ import torch
 from loramux import AdapterError
 from loramux.adapters.packing import pack_adapter
 from loramux.adapters.registry.catalogue import Catalogue
-from loramux.adapters.sources.source import parse_source
+from loramux.adapters.sources.parse import parse_source
 from loramux.concurrency.fork_server import ForkServer
 from loramux.errors import UnavailableError
 from loramux.models.checkpoint import open_checkpoint

@@ -16,8 +16,11 @@ from safetensors.torch import load_file
 from loramux import AdapterError, progress
 from loramux.adapters import files, storage
 from loramux.adapters.sources import hub as hub_source
+from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.sources.hub import HubSource
-from loramux.adapters.sources.source import FolderSource, TensorSource, UploadSource, parse_source
+from loramux.adapters.sources.parse import parse_source
+from loramux.adapters.sources.tensors import TensorSource
+from loramux.adapters.sources.upload import UploadSource
 from loramux.errors import UnavailableError
 from tests.adapters.reference import assert_same_deltas, read
 from tests.zoo import cached_zoo, edits, load_peft_model

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from loramux import AdapterError, SettingsError
-from loramux.adapters.files import TOKENIZER_FILES, local_folder
+from loramux.adapters.files import TOKENIZER_FILES
 from loramux.adapters.peft.reader import read_adapter
-from loramux.adapters.sources.source import FolderSource
+from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.store.store import AdapterStore
+from loramux.adapters.stored_files import local_folder
 from loramux.errors import UnavailableError, UnknownAdapterError
 from loramux.models.spec import Site
 from tests.adapters.reference import assert_same_deltas, dense, open_base, read

@@ -1,7 +1,7 @@
 import pytest
 
 from loramux import AdapterError
-from loramux.adapters.sources.source import FolderSource
+from loramux.adapters.sources.folder import FolderSource
 from tests.zoo import cached_zoo, edits
 
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from loramux import SamplingParams
-from loramux.adapters.sources.source import TensorSource
+from loramux.adapters.sources.tensors import TensorSource
 from loramux.config import DEFAULT_TENANT
 from loramux.gateway import tokenizer_cache
 from loramux.gateway.generation import Job

@@ -2,14 +2,11 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from loramux.adapters.limits import MAX_SIDE_FILE_BYTES, MAX_WEIGHT_FILE_BYTES
-from loramux.adapters.storage import S3Storage, is_s3
 from loramux.errors import AdapterError
 
 CONFIG = "adapter_config.json"
@@ -113,17 +110,3 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise refusal(path.name, "it does not hold a JSON object", remedy)
     return content
-
-
-@contextmanager
-def local_folder(location: str, names: Collection[str] = ADAPTER_FILES) -> Iterator[Path]:
-    """Yield a folder with those of `names` that `location` has, downloading them from S3."""
-    if not is_s3(location):
-        yield Path(location).expanduser()
-        return
-    storage = S3Storage(location)
-    with tempfile.TemporaryDirectory(prefix="loramux-") as folder:
-        for name in storage.files("").keys() & names:
-            with Path(folder, name).open("wb") as file:
-                file.writelines(storage.stream(name))
-        yield Path(folder)

@@ -11,7 +11,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from loramux.adapters.files import local_folder
+from loramux.adapters.stored_files import local_folder
 from loramux.engine.messages import Request
 from loramux.errors import RequestError
 from loramux.models.description import ModelDescription

@@ -3,7 +3,7 @@
 from functools import cache, partial
 from pathlib import Path
 
-from loramux.adapters.sources.source import lies_within
+from loramux.adapters.sources.folder import lies_within
 from loramux.adapters.store.store import AdapterStore
 from loramux.config import Settings
 from loramux.errors import SettingsError

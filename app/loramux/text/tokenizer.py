@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from loramux.adapters.files import local_folder
+from loramux.adapters.stored_files import local_folder
 from loramux.errors import AdapterError, ModelError, RequestError
 from loramux.sampling import SamplingParams
 from loramux.text import chat_template

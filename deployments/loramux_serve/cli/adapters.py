@@ -124,7 +124,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Say whether an adapter would be served exactly. This needs no server."""
-    from loramux.adapters.sources.source import parse_source  # these import torch
+    from loramux.adapters.sources.parse import parse_source  # these import torch
     from loramux.gateway.state import open_store
     from loramux.models.description import ModelDescription
 

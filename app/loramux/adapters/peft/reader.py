@@ -3,13 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from loramux.adapters.files import (
-    CONFIG,
-    CONFIG_AND_WEIGHTS,
-    list_adapter_files,
-    local_folder,
-    refusal,
-)
+from loramux.adapters.files import CONFIG, CONFIG_AND_WEIGHTS, list_adapter_files, refusal
 from loramux.adapters.peft.config import AdapterConfig, read_config
 from loramux.adapters.peft.experts import read_experts
 from loramux.adapters.peft.keys import Module, group_by_module
@@ -18,6 +12,7 @@ from loramux.adapters.peft.remedies import SAME_RUN
 from loramux.adapters.peft.scaling import Scaling
 from loramux.adapters.peft.vocabulary import read_vocabulary
 from loramux.adapters.peft.weight_file import read_tensors
+from loramux.adapters.stored_files import local_folder
 from loramux.adapters.weights import AdapterWeights
 from loramux.errors import AdapterError
 from loramux.models.checkpoint import Checkpoint

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from loramux.adapters.ref import AdapterRef, check_name
-from loramux.adapters.sources.source import FolderSource, Source
+from loramux.adapters.sources.folder import FolderSource
+from loramux.adapters.sources.source import Source
 from loramux.adapters.store.store import AdapterStore, StoredVersion, Vet
 from loramux.concurrency.fork_server import ForkServer
 from loramux.errors import UnknownAdapterError, naming_adapter, suggest

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.access import AdapterDirs
-from loramux.adapters.sources.source import FolderSource
+from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.store.manifests import Manifest
 from loramux.concurrency.tasks import Tasks
 from loramux.config import DEFAULT_TENANT

@@ -13,7 +13,7 @@ from loramux.adapters.ref import AdapterRef, check_name
 from loramux.adapters.registry.folders import Folders
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.access import AdapterDirs
-from loramux.adapters.sources.source import parse_source
+from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.store.manifests import Manifest
 from loramux.concurrency.tasks import Tasks
 from loramux.config import DEFAULT_TENANT, Settings

@@ -6,13 +6,9 @@ from pathlib import Path
 
 from loramux.adapters.files import CONFIG
 from loramux.adapters.ref import is_valid_name
-from loramux.adapters.sources.source import (
-    FolderSource,
-    Source,
-    is_hub_id,
-    lies_within,
-    parse_source,
-)
+from loramux.adapters.sources.folder import FolderSource, lies_within
+from loramux.adapters.sources.parse import is_hub_id, parse_source
+from loramux.adapters.sources.source import Source
 from loramux.errors import ForbiddenError
 
 

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from loramux.adapters.files import TOKENIZER_FILES, local_folder, refusal
+from loramux.adapters.files import TOKENIZER_FILES, refusal
 from loramux.adapters.limits import MAX_COMPOSITION_PARTS
 from loramux.adapters.peft.reader import read_adapter
 from loramux.adapters.peft.summary import list_features
 from loramux.adapters.ref import AdapterRef
-from loramux.adapters.sources.source import Files, TensorSource
+from loramux.adapters.sources.source import Files
+from loramux.adapters.sources.tensors import TensorSource
+from loramux.adapters.stored_files import local_folder
 from loramux.adapters.weights import MAX_LORA_RANK, LowRank
 from loramux.models.checkpoint import Checkpoint
 from loramux.models.spec import ATTENTION_LINEARS, EMBEDDING, HEAD, Site

@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from starlette.datastructures import UploadFile
 
 from loramux.adapters.limits import MAX_ADAPTER_BYTES, MAX_COMPOSITION_PARTS
-from loramux.adapters.sources.source import Source, UploadSource
+from loramux.adapters.sources.source import Source
+from loramux.adapters.sources.upload import UploadSource
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Call, Caller, parse, takes
 from loramux.errors import RequestError

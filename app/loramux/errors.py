@@ -67,6 +67,14 @@ class DeadlineError(UnavailableError):
     code = "deadline_exceeded"
 
 
+class DamagedAdapterError(UnavailableError):
+    """The store's copy of an adapter version is no longer what was stored."""
+
+    def __init__(self, message: str, *, version: str = "") -> None:
+        super().__init__(message, "model")
+        self.version = version
+
+
 class ModelChangedError(UnavailableError):
     """This part of the server is left over from a deployment of another model."""
 

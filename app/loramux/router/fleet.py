@@ -12,6 +12,8 @@ from loramux.transport.messages import SILENCE_LIMIT_S, Report
 SUSPENSION_S = 2.0
 """A replica that an ingress has lost is barred this long, in case a last report is on its way."""
 RATE_WINDOW_S = 1.0
+STALL_S = 3.0
+"""A replica that ends no step, or sends no report, for this long is shown as stalled."""
 
 
 @dataclass
@@ -84,7 +86,8 @@ class Fleet:
         }
 
     def describe(self) -> list[dict[str, Any]]:
-        return [_describe(name, member) for name, member in sorted(self.members.items())]
+        now = self._clock()
+        return [_describe(name, member, now) for name, member in sorted(self.members.items())]
 
 
 def count_pages(report: Report) -> dict[str, int]:
@@ -106,15 +109,18 @@ def count_adapters(report: Report) -> dict[str, int]:
     }
 
 
-def _describe(name: str, member: Member) -> dict[str, Any]:
+def _describe(name: str, member: Member, now: float) -> dict[str, Any]:
     status = member.report.status
+    quiet_s = now - member.heard_at + member.report.step_s
+    is_stalled = quiet_s >= STALL_S
     return {
         "name": name,
         "state": member.state,
+        "stalled_s": round(quiet_s, 1) if is_stalled else 0.0,
         **dataclasses.asdict(member.report.limits),
         "num_running": status.num_running,
         "num_waiting": status.num_waiting,
-        "tokens_per_s": round(member.tokens_per_s, 1),
+        "tokens_per_s": 0.0 if is_stalled else round(member.tokens_per_s, 1),
         "pages": count_pages(member.report),
         "adapters": count_adapters(member.report),
         "host_cache_bytes": status.host_cache_bytes,

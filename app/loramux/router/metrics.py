@@ -26,6 +26,11 @@ _WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 
 _GAP_BUCKETS_S = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1, 5)
 
 
+def keep_gateway_metrics(rendered: bytes) -> bytes:
+    """Only those that the Kubernetes inference gateway reads. They tell nothing of any tenant."""
+    return b"".join(re.findall(rb"(?m)^(?:# \w+ )?vllm:.*\n", rendered))
+
+
 class Metrics(Collector):
     def __init__(
         self, settings: Settings, fleet: Fleet, queue: FairQueue, names: NameIndex

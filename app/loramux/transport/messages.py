@@ -54,7 +54,7 @@ class Ticket(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """Sent back to a restarted router, it says that the grant is still taken."""
+    """Sent back to a restarted router, it says that the sequence is still running there."""
 
     ticket: Ticket
     replica: str
@@ -99,6 +99,8 @@ class Report:
     status: EngineStatus
     num_undelivered: int
     """Requests that are unfinished, plus outputs that no ingress has acknowledged."""
+    step_s: float = 0.0
+    """How long the step under way has taken so far."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = Fal
     table = Table("replica", "state", "device", "running", "waiting", "adapters", box=None)
     table.add_column("pool: KV, prefixes, adapters, free")
     for replica in state["replicas"]:
+        if stalled_s := replica.get("stalled_s"):
+            replica["state"] += f", stalled for {stalled_s:.0f} s"
         table.add_row(
             *(
                 str(replica[key])

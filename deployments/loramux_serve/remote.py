@@ -65,5 +65,8 @@ def leader_name(replica: str) -> str:
 
 async def connect_to_engine(replica: str) -> Any:
     """Reach shard 0 by its name: a Serve handle cannot reach a replica that is draining."""
-    leader = await asyncio.to_thread(ray.get_actor, leader_name(replica))
+    try:
+        leader = await asyncio.to_thread(ray.get_actor, leader_name(replica))
+    except ValueError:
+        raise UnavailableError(f"Replica {replica} has gone") from None
     return Remote(leader.call, f"Replica {replica}")

@@ -50,7 +50,7 @@ class Gateway:
         self._tasks = Tasks()
         self.admin = Admin(settings, store, router, self._tasks)
         self._max_model_len = settings.max_model_len or max_positions
-        self._connect = connect
+        self.connect = connect
         if tokenizer.vocabulary:
             tokenizer.vocabulary.prepare_token_bytes()
         self._tokenizers = TokenizerCache(tokenizer, self._tasks)
@@ -128,7 +128,7 @@ class Gateway:
 
     def _engine(self, replica: str) -> EngineClient:
         if replica not in self._engines:
-            self._engines[replica] = EngineClient(replica, self._connect)
+            self._engines[replica] = EngineClient(replica, self.connect)
             self._tasks.spawn(self._run_engine_client(replica))
         return self._engines[replica]
 

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from loramux.adapters.ref import AdapterRef
 from loramux.engine.messages import EngineStatus, Output, Request
-from loramux.errors import LoramuxError, UnavailableError
+from loramux.errors import LoramuxError, OverloadedError, UnavailableError
 from loramux.transport.messages import LONG_POLL_S, SILENCE_LIMIT_S, Directive, Report
+from loramux.transport.profiler import Recording, Trace
 
 if TYPE_CHECKING:
     from loramux.engine.engine import Engine
@@ -56,6 +57,8 @@ class EngineHost:
         self._owners: dict[str, _Outbox] = {}  # by request id
         self._pinned: frozenset[AdapterRef] = frozenset()
         self._failure: str | None = None
+        self._profiling: asyncio.Task[Trace] | None = None
+        self._recording: Recording | None = None  # only the engine's thread touches this
 
     async def start(self, start_engine: Callable[[], Engine]) -> None:
         """Return once the engine is ready, or raise what stopped it."""
@@ -108,7 +111,24 @@ class EngineHost:
             for version in directive.obsolete:
                 self._inbox.put(partial(self._engine.forget, version))
         num_unread = sum(len(outbox.rows) for outbox in self._outboxes.values())
-        return Report(self._engine.limits, self._status, len(self._owners) + num_unread)
+        step_s = time.monotonic() - self._turned_at
+        return Report(self._engine.limits, self._status, len(self._owners) + num_unread, step_s)
+
+    async def profile(self, max_steps: int, max_seconds: float) -> Trace:
+        """Record the engine's next steps while it goes on serving."""
+        self._check()
+        if self._profiling and not self._profiling.done():
+            raise OverloadedError("This replica is already recording a profile")
+        recording = Recording(self._engine.limits.device.startswith("cuda"), max_steps, max_seconds)
+        self._profiling = asyncio.create_task(self._record(recording))
+        return await asyncio.shield(self._profiling)  # torch takes one at a time, so let it end
+
+    async def _record(self, recording: Recording) -> Trace:
+        self._inbox.put(partial(self._start_recording, recording))
+        while not recording.stopped.done():
+            await asyncio.sleep(STATUS_INTERVAL_S)
+            self._check()
+        return await asyncio.to_thread(recording.export)
 
     def _outbox(self, client: str) -> _Outbox:
         self._check()
@@ -167,11 +187,13 @@ class EngineHost:
         tell_loop(started.set_result, None)
         try:
             while self._obey_inbox():
-                if self._engine.has_work and (outputs := self._engine.step()):
+                if outputs := self._step():
                     tell_loop(self._deliver, outputs)
                 self._turned_at = time.monotonic()
                 if self._turned_at - status_at >= STATUS_INTERVAL_S:
                     self._status, status_at = self._engine.status(), self._turned_at
+            if self._recording:
+                self._recording.stop()
             self._engine.close()
         except BaseException as error:
             _log.exception("The engine failed")
@@ -186,6 +208,19 @@ class EngineHost:
                 command = self._inbox.get_nowait()
             return False
         return True
+
+    def _step(self) -> list[Output]:
+        if self._recording is None:
+            return self._engine.step() if self._engine.has_work else []
+        outputs = self._recording.step(self._engine.step) if self._engine.has_work else []
+        self._recording.stop_if_over()
+        if self._recording.stopped.done():
+            self._recording = None
+        return outputs
+
+    def _start_recording(self, recording: Recording) -> None:
+        self._recording = recording
+        recording.start()
 
     def _add(self, request: Request) -> None:
         try:

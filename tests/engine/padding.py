@@ -7,24 +7,25 @@ import torch
 from loramux.engine.worker import shard
 from loramux.engine.worker.batch_buffer import BatchShape
 from loramux.models.parallel import TensorParallel
+from loramux_kernels import reference
+from loramux_kernels.tiles import FIRST_ROW, NUM_ROWS
 
 PADDING_ROWS = 3
 
 
 class _Padded:
-    """Takes the graphs' place. Its padding is NaN on some shards and noise on the others."""
+    """Takes the graphs' place."""
 
     def __init__(self, model, buffer):
         self._model, self._buffer = model, buffer
-        self._is_nan = model.embedding._layout.parallel.tp_rank % 2 == 0
 
     def find(self, needed):
         num_rows = min(needed.num_rows + PADDING_ROWS, len(self._buffer.field("slots", 10**6)))
         return BatchShape(num_rows, True, max(needed.max_lora_rank, 64), needed.has_vectors)
 
     def replay(self, embeddings, shape):
-        padding = torch.randn(shape.num_rows - len(embeddings), embeddings.shape[1]).to(embeddings)
-        padded = torch.cat([embeddings, padding.fill_(torch.nan) if self._is_nan else padding])
+        padding = embeddings.new_empty(shape.num_rows - len(embeddings), embeddings.shape[1])
+        padded = torch.cat([embeddings, padding])
         return self._model(padded, self._buffer.view(shape))[: len(embeddings)]
 
 
@@ -37,18 +38,32 @@ def pad_as_graphs_do(monkeypatch):
     monkeypatch.setattr(shard, "Runner", build)
 
 
-def fill_scratch_with_nan(monkeypatch):
-    """Whatever is allocated and not written holds NaN, the pool too."""
+def fill_scratch(monkeypatch, with_nan):
+    """Whatever is allocated and not written holds NaN, or else a value of each shard's own."""
+    values = {}
 
-    def poisoning(allocate):
-        def allocate_poisoned(*arguments, **options):
-            tensor = allocate(*arguments, **options)
-            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+    def spoil(tensor):
+        if not tensor.is_floating_point() or not tensor.dim():
+            return tensor
+        if with_nan:
+            return tensor.fill_(torch.nan)
+        sign = values.setdefault(threading.get_ident(), (-1) ** len(values))
+        return tensor.copy_(sign * torch.linspace(-9, 9, tensor.shape[-1], device=tensor.device))
 
-        return allocate_poisoned
+    def spoiling(allocate):
+        return lambda *arguments, **options: spoil(allocate(*arguments, **options))
 
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
-        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+        monkeypatch.setattr(owner, name, spoiling(getattr(owner, name)))
+    expand = reference.lora_expand
+
+    def expand_like_triton(a_output, adapters, tiles, *rest):
+        """The reference zeroes the rows that no tile covers."""
+        delta, table = expand(a_output, adapters, tiles, *rest), tiles.expand.used()
+        spoil(delta[int((table[:, FIRST_ROW] + table[:, NUM_ROWS]).max()) :])
+        return delta
+
+    monkeypatch.setattr(reference, "lora_expand", expand_like_triton)
 
 
 def capture_two_shards_in_one_graph(monkeypatch):

@@ -34,8 +34,9 @@ NUM_REPLICAS, CONCURRENCY, NUM_REQUESTS = 8, 256, 25_600
 def register(settings: Settings, description: ModelDescription, count: int) -> None:
     store = open_store(settings, description, durable=False)
     versions = [store.put(parse_source(folder)).version for folder in DEMO_ADAPTERS.values()]
+    names = NameIndex(store)
     for index in range(count):
-        store.names.point(DEFAULT_TENANT, f"adapter-{index}", versions[index % len(versions)])
+        names.point(DEFAULT_TENANT, f"adapter-{index}", versions[index % len(versions)])
 
 
 async def time_start_up(settings: Settings, description: ModelDescription) -> float:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from loramux import AdapterError, progress
 from loramux.adapters import files, storage
+from loramux.adapters.files import TOOL_TEMPLATE, list_adapter_files
 from loramux.adapters.sources import hub as hub_source
 from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.sources.hub import HubSource
@@ -341,3 +342,19 @@ def test_a_download_shows_a_bar_only_once_it_has_lasted(monkeypatch):
     assert drawn() == ""
     monkeypatch.setattr(progress, "BAR_DELAY_S", 0)
     assert "Fetching" in drawn()
+
+
+def test_every_source_brings_the_template_for_tools(open_store, copy_of, s3, bucket):
+    folder, store = copy_of("rank_3"), open_store()
+    without = store.check(FolderSource(folder)).version
+    (folder / TOOL_TEMPLATE).parent.mkdir()
+    (folder / TOOL_TEMPLATE).write_text("{{ tools }}")
+    files = {name: (folder / name).read_bytes() for name in list_adapter_files(folder, "")}
+    for name, content in files.items():
+        s3.pipe_file(f"{bucket}/{name}", content)
+    upload = UploadSource({f"run/{name}": content for name, content in files.items()})
+    sources = [FolderSource(folder), parse_source(bucket), upload]
+    (version,) = {store.put(source).version for source in sources}
+    assert version != without
+    composed = store.put(store.composition([(version, 2.0)])).version
+    assert Path(store.ref(composed).location, TOOL_TEMPLATE).read_text() == "{{ tools }}"

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import itertools
 import os
@@ -12,10 +13,11 @@ import torch
 from loramux import AdapterError, SettingsError
 from loramux.adapters.files import TOKENIZER_FILES
 from loramux.adapters.peft.reader import read_adapter
+from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.store.store import AdapterStore
 from loramux.adapters.stored_files import local_folder
-from loramux.errors import UnavailableError, UnknownAdapterError
+from loramux.errors import DamagedAdapterError, UnavailableError, UnknownAdapterError
 from loramux.models.spec import Site
 from tests.adapters.reference import assert_same_deltas, dense, open_base, read
 from tests.zoo import cached_zoo, edits
@@ -23,6 +25,17 @@ from tests.zoo import cached_zoo, edits
 
 def source(name):
     return FolderSource(cached_zoo()[name].adapter)
+
+
+def names_of(store):
+    names = NameIndex(store)
+    names.load()
+    return names
+
+
+def manifests_of(store):
+    names = names_of(store)
+    return [m for owner in sorted(names.owners()) for _, m in sorted(names.owned_by(owner).items())]
 
 
 def assert_serves(store, version, name):
@@ -33,15 +46,16 @@ def assert_serves(store, version, name):
 
 def test_store_keeps_its_own_copy_across_a_restart(open_store, root, copy_of):
     store, folder = open_store(root), copy_of("trainer_checkpoint")
+    names = names_of(store)
     stored = store.put(FolderSource(folder))
-    store.names.point("acme", "sql", stored.version, source="there", pinned=True)
+    names.point("acme", "sql", stored.version, source="there", pinned=True)
     template = (folder / "chat_template.jinja").read_text()
     shutil.rmtree(folder)
 
     reopened = open_store(root)
-    manifest = reopened.names.get("acme", "sql")
+    manifest = names_of(reopened).get("acme", "sql")
     assert (manifest.version, manifest.pinned, manifest.source) == (stored.version, True, "there")
-    assert reopened.names.get("default", "sql") is None
+    assert names_of(reopened).get("default", "sql") is None
     assert reopened.get(stored.version) == stored
     assert_serves(reopened, stored.version, "trainer_checkpoint")
     with local_folder(reopened.ref(stored.version).location, TOKENIZER_FILES) as files:
@@ -71,56 +85,59 @@ def test_version_follows_the_content_and_nothing_else(open_store, copy_of):
 
 def test_refused_and_checked_adapters_leave_nothing(open_store, tmp_path):
     store = open_store()
+    names = names_of(store)
     with pytest.raises(AdapterError, match="NaN"):
         store.put(source("bad_nan"))
     checked = store.check(source("rank_3"))
-    with pytest.raises(UnknownAdapterError):
-        store.names.point("default", "a", checked.version)
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["store.json"]
+    with pytest.raises(DamagedAdapterError, match="missing"):
+        names.point("default", "a", checked.version)
+    files = {path.name for path in tmp_path.rglob("*") if path.is_file()}
+    assert files == {"store.json", "store.copy.json"}
 
 
 def test_swap_keeps_the_previous_version_for_rollback(open_store, root):
     store = open_store(root)
+    names = names_of(store)
     first, second = (store.put(source(name)).version for name in ("rank_1", "rank_3"))
-    store.names.point("default", "a", first, source="one", pinned=True)
+    names.point("default", "a", first, source="one", pinned=True)
     with pytest.raises(AdapterError, match="no previous version"):
-        store.names.rollback("default", "a")
-    store.names.point("default", "a", second, source="two")
-    again = store.names.point("default", "a", second, source="two")
+        names.rollback("default", "a")
+    names.point("default", "a", second, source="two")
+    again = names.point("default", "a", second, source="two")
     assert (again.version, again.previous, again.pinned) == (second, first, True)
 
-    back = store.names.rollback("default", "a")
+    back = names.rollback("default", "a")
     assert (back.version, back.source, back.previous) == (first, "one", second)
-    assert open_store(root).names.all() == [back]
-    store.names.remove("default", "a")
-    assert open_store(root).names.all() == store.names.all() == []
+    assert manifests_of(open_store(root)) == [back]
+    names.remove("default", "a")
+    assert manifests_of(open_store(root)) == manifests_of(store) == []
     with pytest.raises(UnknownAdapterError):
-        store.names.remove("default", "a")
+        names.remove("default", "a")
 
 
 def test_collection_takes_only_what_is_unnamed_unused_and_old(open_store, root):
     store = open_store(root)
-    names = ("rank_1", "rank_3", "rank_7", "only_v_proj")
-    oldest, previous, current, running = (store.put(source(name)).version for name in names)
+    names = names_of(store)
+    cases = ("rank_1", "rank_3", "rank_7", "only_v_proj")
+    oldest, previous, current, running = (store.put(source(name)).version for name in cases)
     for version in (oldest, previous, current):
-        store.names.point("default", "a", version)
-    store.names.point("other", "b", current)
+        names.point("default", "a", version)
+    names.point("other", "b", current)
 
-    assert store.collect(in_use=()) == []
-    assert store.collect({running}, min_age_s=0) == [oldest]
-    with pytest.raises(UnknownAdapterError):
+    assert names.collect(in_use=()) == []
+    assert names.collect({running}, min_age_s=0) == [oldest]
+    with pytest.raises(DamagedAdapterError, match="missing"):
         store.get(oldest)
-    assert open_store(root).collect((), min_age_s=0) == [running]
-    store.names.remove("default", "a")
-    assert store.collect((), min_age_s=0) == [previous]
+    assert names_of(open_store(root)).collect((), min_age_s=0) == [running]
+    names.remove("default", "a")
+    assert names.collect((), min_age_s=0) == [previous]
     assert_serves(store, current, "rank_7")
 
 
 def test_collection_spares_what_a_second_server_has_named(open_store, root):
-    first, second = open_store(root), open_store(root)
-    first.names.load()
+    first, second = names_of(open_store(root)), open_store(root)
     version = second.put(source("rank_1")).version
-    second.names.point("default", "a", version)
+    names_of(second).point("default", "a", version)
     assert first.collect((), min_age_s=0) == []
     assert_serves(second, version, "rank_1")
 
@@ -132,34 +149,37 @@ def age(folder, seconds):
 
 def test_putting_old_content_again_shields_it_from_collection(open_store, tmp_path):
     store = open_store()
+    names = names_of(store)
     old, _ = (store.put(source(name)).version for name in ("rank_1", "rank_3"))
     age(tmp_path, 120)
     store.put(source("rank_3"))
-    assert store.collect(()) == [old]
+    assert names.collect(()) == [old]
 
 
 def test_putting_content_again_mends_a_damaged_version(open_store):
     store = open_store()
+    names = names_of(store)
     version = store.put(source("rank_3")).version
     Path(store.ref(version).location, edits.WEIGHTS).write_bytes(b"cut")
-    with pytest.raises(UnknownAdapterError):
-        store.names.point("default", "a", version)
+    with pytest.raises(DamagedAdapterError):
+        names.point("default", "a", version)
     store.put(source("rank_3"))
     assert_serves(store, version, "rank_3")
 
 
 def test_names_are_any_printable_text_without_an_at_sign(open_store, tmp_path):
     store = open_store()
+    names = names_of(store)
     version = store.put(source("rank_1")).version
-    names = ["../../escape", "a/b", "A", "a", " ", "模型 🦜", "é" * 256, "con:*?"]
-    for name in names:
-        store.names.point("../tenant", name, version)
-    assert [manifest.name for manifest in open_store().names.all("../tenant")] == sorted(names)
+    cases = ["../../escape", "a/b", "A", "a", " ", "模型 🦜", "é" * 256, "con:*?"]
+    for name in cases:
+        names.point("../tenant", name, version)
+    assert [manifest.name for manifest in manifests_of(open_store())] == sorted(cases)
     assert [path.name for path in tmp_path.iterdir()] == ["state"]
     for name in ("", "a@b", "a\n", "\0", "\ud800", "x" * 257):
         with pytest.raises(AdapterError, match="cannot name an adapter"):
-            store.names.point("default", name, version)
-        assert open_store().names.get("default", name) is None
+            names.point("default", name, version)
+        assert names_of(open_store()).get("default", name) is None
     for method in (store.get, store.ref):
         with pytest.raises(UnknownAdapterError):
             method(f"../versions/{version}")
@@ -179,35 +199,41 @@ def test_store_refuses_another_base_or_a_later_format(open_store, tmp_path):
 
 def test_damaged_manifest_fails_its_own_name_and_loses_no_version(open_store, tmp_path):
     store = open_store()
+    names = names_of(store)
     lost, kept = (store.put(source(name)).version for name in ("rank_1", "rank_3"))
-    store.names.point("default", "damaged", lost)
+    names.point("default", "damaged", lost)
     (path,) = (tmp_path / "state/names").iterdir()
-    store.names.point("default", "whole", kept)
+    names.point("default", "whole", kept)
     path.write_text("{")
 
     store = open_store()
-    assert [manifest.name for manifest in store.names.all()] == ["whole"]
+    names = names_of(store)
+    assert [manifest.name for manifest in manifests_of(store)] == ["whole"]
     with pytest.raises(UnavailableError, match=path.name):
-        store.names.get("default", "damaged")
-    assert store.collect((), min_age_s=0) == []
-    store.names.point("default", "damaged", kept)
-    assert store.collect((), min_age_s=0) == [lost]
+        names.find("default", "damaged")
+    assert names.collect((), min_age_s=0) == []
+    names.point("default", "damaged", kept)
+    assert names.collect((), min_age_s=0) == [lost]
 
 
 def test_threads_can_put_point_and_collect_at_once(open_store):
-    store, names = open_store(), ["rank_1", "rank_3", "rank_7"]
+    store, cases = open_store(), ["rank_1", "rank_3", "rank_7"]
+    names = names_of(store)
 
-    def register(index):
-        version = store.put(source(names[index % 3])).version
-        store.collect(())
-        store.names.point("default", str(index), version)
+    async def register(index):
+        stored = await asyncio.to_thread(store.put, source(cases[index % 3]))
+        await names.change(lambda: names.collect(()))
+        await names.change(lambda: names.point("default", str(index), stored.version))
 
-    with ThreadPoolExecutor(12) as pool:
-        list(pool.map(register, range(24)))
-    manifests = open_store().names.all()
+    async def register_all():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(12))
+        await asyncio.gather(*map(register, range(24)))
+
+    asyncio.run(register_all())
+    manifests = manifests_of(open_store())
     assert len(manifests) == 24
     for manifest in manifests:
-        assert_serves(store, manifest.version, names[int(manifest.name) % 3])
+        assert_serves(store, manifest.version, cases[int(manifest.name) % 3])
 
 
 def test_a_kill_at_any_step_of_a_swap_leaves_the_old_state_or_the_new(
@@ -215,9 +241,10 @@ def test_a_kill_at_any_step_of_a_swap_leaves_the_old_state_or_the_new(
 ):
     """What a kill would leave is a copy of the folder, taken around each call that changes it."""
     store = open_store()
-    names = {store.put(source(name)).version: name for name in ("rank_1", "rank_3")}
-    for version in names:
-        store.names.point("default", "a", version)
+    names = names_of(store)
+    cases = {store.put(source(name)).version: name for name in ("rank_1", "rank_3")}
+    for version in cases:
+        names.point("default", "a", version)
     moments, is_copying = [], False
 
     def spy(call):
@@ -235,26 +262,27 @@ def test_a_kill_at_any_step_of_a_swap_leaves_the_old_state_or_the_new(
         for name in ("fsync", "mkdir", "rename", "replace", "rmdir", "unlink"):
             patch.setattr(os, name, spy(getattr(os, name)))
         newest = store.put(source("rank_7")).version
-        store.names.point("default", "a", newest)
-        assert len(store.collect((), min_age_s=0)) == 1
-    names[newest] = "rank_7"
+        names.point("default", "a", newest)
+        assert len(names.collect((), min_age_s=0)) == 1
+    cases[newest] = "rank_7"
 
     states = set()
     for moment in moments:
         survivor = open_store(moment)
-        (manifest,) = survivor.names.all()
-        states.add((names[manifest.version], names[manifest.previous]))
+        (manifest,) = manifests_of(survivor)
+        states.add((cases[manifest.version], cases[manifest.previous]))
         age(moment, 7200)
-        survivor.collect(())
+        names_of(survivor).collect(())
         assert not any((moment / "scratch").iterdir())
         assert sorted(path.name for path in moment.glob("versions/*")) == sorted(manifest.versions)
         for version in manifest.versions:
-            assert_serves(survivor, version, names[version])
+            assert_serves(survivor, version, cases[version])
     assert states == {("rank_3", "rank_1"), ("rank_7", "rank_3")}
 
 
 def test_an_upload_to_s3_that_breaks_off_is_never_named(open_store, bucket, monkeypatch):
     store = open_store(f"{bucket}/state")
+    names = names_of(store)
     version = store.check(source("rank_3")).version
     client = store._storage._s3
     put_file, calls = client.put_file, itertools.count()
@@ -267,16 +295,17 @@ def test_an_upload_to_s3_that_breaks_off_is_never_named(open_store, bucket, monk
     monkeypatch.setattr(client, "put_file", fail_second)
     with pytest.raises(UnavailableError, match="gone"):
         store.put(source("rank_3"))
-    with pytest.raises(UnknownAdapterError):
-        store.names.point("default", "a", version)
+    with pytest.raises(DamagedAdapterError):
+        names.point("default", "a", version)
     store.put(source("rank_3"))
     assert_serves(store, version, "rank_3")
 
 
 def test_a_full_disk_is_reported_and_changes_nothing(open_store, tmp_path, monkeypatch):
     store = open_store()
+    names = names_of(store)
     first, second = (store.put(source(name)).version for name in ("rank_1", "rank_3"))
-    store.names.point("default", "a", first)
+    names.point("default", "a", first)
 
     def refuse(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -285,8 +314,8 @@ def test_a_full_disk_is_reported_and_changes_nothing(open_store, tmp_path, monke
     with pytest.raises(UnavailableError, match="No space left"):
         store.put(source("rank_7"))
     with pytest.raises(UnavailableError, match="No space left"):
-        store.names.point("default", "a", second)
-    assert store.names.get("default", "a").version == first
+        names.point("default", "a", second)
+    assert names.get("default", "a").version == first
     assert not any((tmp_path / "state/scratch").iterdir())
 
 
@@ -294,11 +323,12 @@ def test_a_store_of_format_1_still_opens(open_store, tmp_path):
     """The fixture is a promise to users: never write it again."""
     root = shutil.copytree(Path(__file__).with_name("state_format_1"), tmp_path / "old")
     store = open_store(root)
-    swapped, other = store.names.all()
+    names = names_of(store)
+    swapped, other = manifests_of(store)
     assert (swapped.tenant, swapped.name, swapped.pinned) == ("acme", "support/v2", True)
     assert (other.tenant, other.name, other.previous) == ("default", "sql", None)
-    assert store.names.get("acme", "support/v2") == open_store(root).names.get("acme", "support/v2")
-    assert store.collect((), min_age_s=0) == []
+    assert names.get("acme", "support/v2") == names_of(open_store(root)).get("acme", "support/v2")
+    assert names.collect((), min_age_s=0) == []
     for version, value in ((swapped.version, 4.0), (swapped.previous, 2.0), (other.version, 2.0)):
         location = store.ref(version).location
         assert store.get(version).summary.targets == ("v_proj",)

@@ -7,12 +7,15 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from loramux.adapters.limits import MAX_SIDE_FILE_BYTES, MAX_WEIGHT_FILE_BYTES
+from loramux.adapters.storage import FileInfo, Storage
 from loramux.errors import AdapterError
 
 CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
 PICKLE = "adapter_model.bin"
 GENERATION_CONFIG = "generation_config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+"""The template for requests with tools. It is the one file that lies in a subfolder."""
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -22,6 +25,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     GENERATION_CONFIG,
 )
 CONFIG_AND_WEIGHTS = (CONFIG, SAFETENSORS, PICKLE)
@@ -67,6 +71,8 @@ def list_adapter_files(folder: Path, label: str) -> list[str]:
             raise refusal(label, "it is a file", "Give the folder that holds the adapter")
         raise refusal(label, "there is no such folder", "Check the path")
     names = [entry.name for entry in os.scandir(folder) if entry.is_file()]
+    if (folder / TOOL_TEMPLATE).is_file():
+        names.append(TOOL_TEMPLATE)
     nested = [] if CONFIG in names else [path.parent.name for path in folder.glob(f"*/{CONFIG}")]
     return select_files(names, label, nested)
 
@@ -75,8 +81,15 @@ def select_from_tree(
     paths: Collection[PurePosixPath], folder: PurePosixPath, label: str
 ) -> list[str]:
     """`select_files` for one `folder` of a list of paths."""
-    names = [path.name for path in paths if path.parent == folder]
+    names = [str(path.relative_to(folder)) for path in paths if path.is_relative_to(folder)]
     return select_files(names, label, [str(path.parent) for path in paths if path.name == CONFIG])
+
+
+def list_stored_files(storage: Storage, folder: str) -> dict[str, FileInfo]:
+    """The files in `folder` and in the one subfolder that an adapter may have."""
+    subfolder = PurePosixPath(TOOL_TEMPLATE).parent
+    inner = storage.files(str(folder / subfolder))
+    return storage.files(folder) | {f"{subfolder}/{name}": inner[name] for name in inner}
 
 
 def read_blocks(file: IO[bytes]) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.adapters.peft.reader import read_adapter
+from loramux.adapters.peft.reader import open_adapter
 from loramux.adapters.weights import AdapterWeights
 from loramux.errors import AdapterError
 from loramux.models.checkpoint import Checkpoint
@@ -77,7 +77,13 @@ def pack_adapter(
     location: str, base: Checkpoint, layout: ShardLayout, dtype: torch.dtype
 ) -> PackedAdapter:
     """Read a stored adapter, and pack this shard's part of it."""
-    weights = read_adapter(location, base, check_values=False)
+    with open_adapter(location, base, check_values=False) as weights:
+        return _pack(weights, base, layout, dtype)
+
+
+def _pack(
+    weights: AdapterWeights, base: Checkpoint, layout: ShardLayout, dtype: torch.dtype
+) -> PackedAdapter:
     line = choose_line_width(layout)
     entries = [*_factors(weights, layout), *_vectors(weights, base, layout)]
     entries += _tables(weights, layout)

@@ -24,3 +24,12 @@ def check_name(name: str) -> None:
             "printable characters, without '@'",
             "name",
         )
+
+
+def check_new_name(name: str, base_name: str) -> None:
+    """A server asks more of a name that is being added than of one that its store holds."""
+    check_name(name)
+    if name.isspace():
+        raise AdapterError("A name of only spaces cannot name an adapter", "name")
+    if name == base_name:
+        raise AdapterError(f"{name!r} is the name of the base model", "name")

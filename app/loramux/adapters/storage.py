@@ -21,6 +21,8 @@ _ABANDONED_AFTER_S = 3600
 class FileInfo(NamedTuple):
     num_bytes: int
     modified_at: float
+    etag: str = ""
+    """S3's tag for the content, since its times are in whole seconds."""
 
 
 class Storage(Protocol):
@@ -39,6 +41,9 @@ class Storage(Protocol):
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         """The files directly in `folder`."""
+
+    def file_names(self, folder: str) -> list[str]:
+        """Their names alone, which can be quicker."""
 
     def folders(self, folder: str) -> list[str]:
         """The names of the folders directly in `folder`."""
@@ -124,6 +129,10 @@ class FolderStorage:
                         found[entry.name] = FileInfo(status.st_size, status.st_mtime)
         return found
 
+    def file_names(self, folder: str) -> list[str]:
+        with reporting(self.root):
+            return [entry.name for entry in self._entries(folder) if entry.is_file()]
+
     def folders(self, folder: str) -> list[str]:
         with reporting(self.root):
             return [entry.name for entry in self._entries(folder) if entry.is_dir()]
@@ -136,15 +145,15 @@ class FolderStorage:
 
     def publish(self, scratch: Path, folder: str, last: str) -> None:
         with reporting(self.root):
-            for file in scratch.iterdir():
-                self._flush(file)
+            for path in scratch.rglob("*"):
+                self._flush(path)
             try:
                 self._move_in(scratch, folder)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
-                for file in sorted(scratch.iterdir(), key=lambda file: file.name == last):
-                    self._move_in(file, f"{folder}/{file.name}")
+                for name in _publishing_order(scratch, last):
+                    self._move_in(scratch / name, f"{folder}/{name}")
 
     def sweep(self) -> None:
         for entry in self._entries("scratch"):
@@ -157,7 +166,7 @@ class FolderStorage:
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:
             return list(os.scandir(self._root / folder))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def _scratch_path(self) -> Path:
@@ -213,15 +222,18 @@ class S3Storage:
 
     def delete(self, path: str) -> None:
         with reporting(self.root, Exception):
-            for inner in [f"{path}/{name}" for name in self.files(path)] or [path]:
-                self._s3.rm_file(self._url(inner))
+            for key in self._s3.find(self._url(path)):
+                self._s3.rm_file(key)
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         return {
-            name: FileInfo(entry["size"], entry["LastModified"].timestamp())
+            name: FileInfo(entry["size"], entry["LastModified"].timestamp(), entry.get("ETag", ""))
             for name, entry in self._entries(folder).items()
             if entry["type"] == "file"
         }
+
+    def file_names(self, folder: str) -> list[str]:
+        return list(self.files(folder))
 
     def folders(self, folder: str) -> list[str]:
         return [name for name, entry in self._entries(folder).items() if entry["type"] != "file"]
@@ -232,8 +244,8 @@ class S3Storage:
 
     def publish(self, scratch: Path, folder: str, last: str) -> None:
         with reporting(self.root, Exception):
-            for file in sorted(scratch.iterdir(), key=lambda file: file.name == last):
-                self._s3.put_file(str(file), self._url(f"{folder}/{file.name}"))
+            for name in _publishing_order(scratch, last):
+                self._s3.put_file(str(scratch / name), self._url(f"{folder}/{name}"))
 
     def sweep(self) -> None:
         """Nothing to do: scratch folders are in the system's temporary directory."""
@@ -251,6 +263,11 @@ class S3Storage:
         # Listing a file's own path returns that file, and some tools mark a folder by an object.
         named = {entry["name"].removeprefix(prefix): entry for entry in entries}
         return {name: entry for name, entry in named.items() if name and "/" not in name}
+
+
+def _publishing_order(scratch: Path, last: str) -> list[str]:
+    names = [path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file()]
+    return sorted(names, key=lambda name: name == last)
 
 
 def _aws_environment() -> list[tuple[str, str]]:

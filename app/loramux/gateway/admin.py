@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from loramux.adapters.registry.registry import check_new_name
+from loramux.adapters.peft.summary import log_warnings
+from loramux.adapters.ref import check_new_name
+from loramux.adapters.registry.mender import mending
 from loramux.adapters.sources.access import SourcePolicy
 from loramux.adapters.sources.source import Source
 from loramux.adapters.store.store import AdapterStore
@@ -49,11 +51,12 @@ class Admin:
         dry_run: bool = False,
     ) -> AdapterInfo:
         """Register or swap `name` for the whole fleet. A refusal leaves the name as it was."""
-        check_new_name(self._settings, name)
+        check_new_name(name, self._settings.base_name)
         examine = self._store.check if dry_run else self._store.put
+        loop = asyncio.get_running_loop()
         with naming_adapter(name):
-            stored = await asyncio.get_running_loop().run_in_executor(
-                self._copiers, examine, source
+            stored = await mending(  # the parts of a composition are read from the store
+                self._router.mend, lambda: loop.run_in_executor(self._copiers, examine, source)
             )
         if dry_run:
             return AdapterInfo(
@@ -63,6 +66,7 @@ class Admin:
                 shared=self._settings.is_admin(tenant),
                 summary=stored.summary,
             )
+        log_warnings(name, stored.summary)
         return await self._router.point(tenant, name, stored.version, source.label, pinned, replace)
 
     async def add_if_unknown(self, tenant: str, name: str, source: str) -> None:

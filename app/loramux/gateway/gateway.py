@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from loramux.adapters.registry.mender import mending
 from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
@@ -76,7 +77,9 @@ class Gateway:
             try:
                 async with asyncio.timeout(deadline_s):
                     lease = await held.enter_async_context(self._router_client.lease(tenant, model))
-                    tokenizer = await self._tokenizers.get(lease.adapter)
+                    tokenizer = await mending(
+                        self.router.mend, lambda: self._tokenizers.get(lease.adapter)
+                    )
             except TimeoutError:
                 message = f"The model was not ready within the deadline of {deadline_s} s"
                 raise DeadlineError(message, "deadline_s") from None
@@ -124,7 +127,8 @@ class Gateway:
             )
         for prompt in job.prompts:
             model.check_fits(prompt)
-        return Generation(model, _within_limit(job, model), self._router_client, self._engine)
+        job = _within_limit(job, model)
+        return Generation(model, job, self._router_client, self._engine, self.router.mend)
 
     def _engine(self, replica: str) -> EngineClient:
         if replica not in self._engines:

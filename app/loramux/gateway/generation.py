@@ -7,8 +7,10 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
+from loramux.adapters.registry.mender import Mend, mending
 from loramux.engine.messages import Output, Request
 from loramux.errors import DeadlineError, RequestError, UnavailableError
 from loramux.results import Completion
@@ -74,9 +76,15 @@ class Generation:
     """An async context manager: leaving it aborts whatever still runs."""
 
     def __init__(
-        self, model: Model, job: Job, router: RouterClient, engine: Callable[[str], EngineClient]
+        self,
+        model: Model,
+        job: Job,
+        router: RouterClient,
+        engine: Callable[[str], EngineClient],
+        mend: Mend,
     ) -> None:
         self._model, self._job, self._router, self._engine = model, job, router, engine
+        self._mend = mend
         self._params = model.tokenizer.add_stop_tokens(job.params)
         self._prompts = [prompt for prompt in job.prompts for _ in range(job.n)]
         # Drawn here, not in the engine, so that another replica continues with the same noise.
@@ -145,7 +153,8 @@ class Generation:
             async with asyncio.timeout(left_s) as deadline:
                 for attempt in range(MAX_ATTEMPTS):
                     try:
-                        return await self._attempt(index, attempt, left_s, deadline)
+                        run = partial(self._attempt, index, attempt, left_s, deadline)
+                        return await mending(self._mend, run)
                     except ReplicaLostError as lost:
                         _log.warning("Request %s lost replica %s", self._model.request_id, lost)
                         num_deaths += lost.had_request

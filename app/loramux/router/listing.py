@@ -7,6 +7,11 @@ from typing import Literal
 from pydantic import BaseModel
 
 from loramux.adapters.peft.summary import AdapterSummary
+from loramux.adapters.registry.registry import Entry, Registry
+from loramux.adapters.store.manifests import DamagedManifest
+from loramux.adapters.store.store import AdapterStore
+from loramux.config import DEFAULT_TENANT
+from loramux.errors import AdapterError, DamagedAdapterError
 
 
 class AdapterInfo(BaseModel, frozen=True):
@@ -34,6 +39,30 @@ class AdapterList(BaseModel, frozen=True):
     has_more: bool
     total: int
     """The names that match the search, on all pages."""
+
+
+def describe_name(name: str, entry: Entry, registry: Registry, store: AdapterStore) -> AdapterInfo:
+    """All but `resident`. Damage is told, not raised, so it hides no other name. This blocks."""
+    if entry is None:
+        return AdapterInfo(name=name, error=registry.folders.failure(name))
+    shared = entry.tenant == DEFAULT_TENANT
+    if isinstance(entry, DamagedManifest):
+        return AdapterInfo(name=name, shared=shared, error=entry.message)
+    try:
+        summary, error = store.get(entry.version).summary, None
+    except (DamagedAdapterError, AdapterError) as damage:
+        summary, error = None, damage.message
+    error = error or registry.mender.recent_damage(entry.version)
+    return AdapterInfo(
+        name=name,
+        version=entry.version,
+        previous_version=entry.previous,
+        source=entry.source,
+        shared=shared,
+        pinned=entry.pinned,
+        summary=summary,
+        error=error or (registry.folders.failure(name) if shared else None),
+    )
 
 
 def search_names(names: Iterable[str], search: str) -> list[str]:

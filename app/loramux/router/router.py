@@ -5,13 +5,12 @@ import time
 from typing import Any
 
 from loramux.adapters.registry.name_index import NameIndex
-from loramux.adapters.registry.registry import Registry
-from loramux.adapters.store.manifests import Manifest
+from loramux.adapters.registry.registry import Entry, Registry
 from loramux.concurrency.tasks import Tasks
-from loramux.config import DEFAULT_TENANT, Settings
-from loramux.errors import UnavailableError, UnknownAdapterError
+from loramux.config import Settings
+from loramux.errors import DamagedAdapterError, UnavailableError
 from loramux.router.fleet import Fleet
-from loramux.router.listing import AdapterInfo, AdapterList, search_names
+from loramux.router.listing import AdapterInfo, AdapterList, describe_name, search_names
 from loramux.router.metrics import Metrics
 from loramux.router.policy import AffinityPolicy
 from loramux.router.sessions import Sessions
@@ -63,6 +62,10 @@ class Router:
     async def suspend(self, replica: str) -> None:
         self._fleet.suspend(replica)
 
+    async def mend(self, damage: DamagedAdapterError) -> bool:
+        """Whether a version that could not be read has now been stored afresh."""
+        return await self._registry.mender.mend(damage)
+
     # Called by replicas.
 
     async def retire(self, replica: str) -> None:
@@ -95,13 +98,13 @@ class Router:
     ) -> AdapterInfo:
         """Move `name` to a version that is already in the store."""
         manifest = await self._registry.point(tenant, name, version, source, pinned, replace)
-        return await self._describe(manifest)
+        return await self._describe(name, manifest)
 
     async def rollback(self, tenant: str, name: str) -> AdapterInfo:
-        return await self._describe(await self._registry.rollback(tenant, name))
+        return await self._describe(name, await self._registry.rollback(tenant, name))
 
-    async def remove(self, tenant: str, name: str) -> None:
-        await self._registry.remove(tenant, name)
+    async def remove(self, tenant: str, name: str, on_behalf_of: str | None = None) -> None:
+        await self._registry.remove(tenant, name, on_behalf_of)
 
     async def resolve(self, tenant: str, model: str) -> str:
         """The version that `model` means now. Unlike a lease, this does not hold it."""
@@ -109,23 +112,27 @@ class Router:
         return adapter.version
 
     async def describe(self, tenant: str, name: str) -> AdapterInfo:
-        return await self._describe(await self._registry.get(tenant, name))
+        return await self._describe(name, await self._registry.get(tenant, name))
 
     async def list_names(self, tenant: str) -> list[str]:
-        return list(await asyncio.to_thread(self._registry.visible, tenant))
+        return list(await asyncio.to_thread(self._registry.visible, self._registry.owner(tenant)))
 
-    async def list_adapters(self, tenant: str, search: str, after: str, limit: int) -> AdapterList:
+    async def list_sources(self, tenant: str, limit: int) -> dict[str, str]:
+        """The first stored names, each with its source. Unlike a listing, this reads no file."""
+        stored = self._registry.stored(self._registry.owner(tenant))
+        return {name: stored[name].source for name in sorted(stored)[:limit]}
+
+    async def list_adapters(
+        self, tenant: str, search: str, after: str, limit: int, on_behalf_of: str | None = None
+    ) -> AdapterList:
         """One page of the names that contain `search`, in order."""
-        visible = await asyncio.to_thread(self._registry.visible, tenant)
+        owner = self._registry.owner(tenant, on_behalf_of)
+        visible = await asyncio.to_thread(self._registry.visible, owner)
         found = await asyncio.to_thread(search_names, visible, search)
         names = [name for name in found if name > after]
-
-        async def describe(name: str) -> AdapterInfo:
-            if manifest := visible[name]:
-                return await self._describe(manifest)
-            return AdapterInfo(name=name, error=self._registry.folder_failure(name))
-
-        page = await asyncio.gather(*map(describe, names[:limit]))
+        page = await asyncio.gather(
+            *(self._describe(name, visible[name]) for name in names[:limit])
+        )
         return AdapterList(data=page, has_more=len(names) > limit, total=len(found))
 
     async def check_serving(self) -> None:
@@ -164,23 +171,12 @@ class Router:
         pool_bytes = limits.num_pages * limits.page_bytes * self._settings.tensor_parallel
         return pool_bytes // 2 // (4 if limits.dtype == "float32" else 2)
 
-    async def _describe(self, manifest: Manifest) -> AdapterInfo:
-        try:
-            summary = (await asyncio.to_thread(self._names.store.get, manifest.version)).summary
-        except UnknownAdapterError:  # its files are damaged, which must not hide the other names
-            summary = None
-        shared = manifest.tenant == DEFAULT_TENANT
-        return AdapterInfo(
-            name=manifest.name,
-            version=manifest.version,
-            previous_version=manifest.previous,
-            source=manifest.source,
-            shared=shared,
-            pinned=manifest.pinned,
-            summary=summary,
-            resident=self._fleet.residency(manifest.version) if shared else None,
-            error=self._registry.folder_failure(manifest.name) if shared else None,
+    async def _describe(self, name: str, entry: Entry) -> AdapterInfo:
+        info = await asyncio.to_thread(
+            describe_name, name, entry, self._registry, self._names.store
         )
+        resident = self._fleet.residency(info.version) if info.version else {}
+        return info.model_copy(update={"resident": resident if info.shared else None})
 
     async def _tick_forever(self) -> None:
         served_at = time.monotonic()

@@ -1,6 +1,8 @@
 """From a PEFT folder to `AdapterWeights`. Every tensor is used, or the adapter is refused."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from loramux.adapters.files import CONFIG, CONFIG_AND_WEIGHTS, list_adapter_files, refusal
@@ -20,17 +22,30 @@ from loramux.models.spec import EMBEDDING, HEAD
 
 
 def read_adapter(location: str, base: Checkpoint, *, check_values: bool = True) -> AdapterWeights:
-    """Read the adapter in a folder or under an S3 prefix, or raise `AdapterError` with the cause.
+    """Read the adapter in a folder or in a store, or raise `AdapterError` with the cause.
 
     Tensors are views of the file wherever they can be, so it must not be rewritten in place while
     they live. The base's weights are read only for DoRA, `lora_bias` and tensors saved whole.
     `check_values=False` skips the search for NaN, for a version that the store has checked.
     """
-    try:
-        with local_folder(location, CONFIG_AND_WEIGHTS) as folder:
-            return _read_folder(folder, location, base, check_values)
-    except OSError as error:
-        raise AdapterError(f"The adapter at {location} cannot be read: {error}") from None
+    with open_adapter(location, base, check_values=check_values) as weights:
+        return weights
+
+
+@contextmanager
+def open_adapter(
+    location: str, base: Checkpoint, *, check_values: bool = True
+) -> Iterator[AdapterWeights]:
+    """`read_adapter`, for long work on the weights: a store's checksums are compared meanwhile.
+
+    Leaving the block may raise `DamagedAdapterError`, so use its results only after it.
+    """
+    with local_folder(location, CONFIG_AND_WEIGHTS) as folder:
+        try:
+            weights = _read_folder(folder, location, base, check_values)
+        except OSError as error:
+            raise AdapterError(f"The adapter at {location} cannot be read: {error}") from None
+        yield weights
 
 
 def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool) -> AdapterWeights:

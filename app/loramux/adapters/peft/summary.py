@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ from loramux.models.spec import EMBEDDING, HEAD, ModelSpec
 
 if TYPE_CHECKING:
     from loramux.adapters.weights import AdapterWeights
+
+_log = logging.getLogger(__name__)
 
 
 class AdapterSummary(BaseModel):
@@ -53,8 +56,9 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         for name in names
         if name.endswith(".json") and name not in (CONFIG, "tokenizer.json")
     }
-    if "chat_template.jinja" in names:
-        _check_text(folder / "chat_template.jinja")
+    for name in names:
+        if name.endswith(".jinja"):
+            _check_text(folder / name)
     warnings = []
     if unknown := read_config(folder).unknown_fields:
         warnings.append(f"{CONFIG}: unknown fields are ignored: {', '.join(unknown[:20])[:500]}")
@@ -82,6 +86,11 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         stop_token_ids=_stop_token_ids(side.get(GENERATION_CONFIG, {}).get("eos_token_id")),
         warnings=tuple(warnings),
     )
+
+
+def log_warnings(name: str, summary: AdapterSummary) -> None:
+    for warning in summary.warnings:
+        _log.warning("Adapter %r: %r", name, warning)
 
 
 def list_features(weights: AdapterWeights, spec: ModelSpec) -> tuple[str, ...]:

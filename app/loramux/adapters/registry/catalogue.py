@@ -1,11 +1,13 @@
 """The adapters of one in-process `LLM`: names in memory, over a store that is thrown away."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from loramux.adapters.peft.summary import log_warnings
 from loramux.adapters.ref import AdapterRef, check_name
 from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.sources.source import Source
@@ -28,6 +30,7 @@ class Catalogue:
         self._forks = forks
         self._vet = vet
         self.versions: dict[str, str] = {}
+        self._num_names: Counter[str] = Counter()  # by version: equal files are stored once
 
     def find(self, name: str) -> AdapterRef:
         if name not in self.versions:
@@ -43,6 +46,8 @@ class Catalogue:
     def put(self, sources: Mapping[str, Source]) -> Collection[str]:
         """Point every name at its source's content, or on an error none; list unused versions."""
 
+        copied: set[str] = set()
+
         def put_one(name: str) -> str:
             with naming_adapter(name):
                 # Threads would spend most of their time queueing for the GIL.
@@ -50,8 +55,10 @@ class Catalogue:
                     stored = self._forks.call(_put, self._open_store, sources[name])
                 else:
                     stored = self._store.put(sources[name])
+                copied.add(stored.version)
                 # Here and not in the store, since a child would have to load the base's tokenizer.
                 self._vet(Path(self._store.ref(stored.version).location), stored.summary.vocab_size)
+            log_warnings(name, stored.summary)
             return stored.version
 
         for name in sources:
@@ -60,20 +67,27 @@ class Catalogue:
             with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
                 versions = dict(zip(sources, threads.map(put_one, sources), strict=True))
         except BaseException:
-            self._collect()  # the copies that were made, and will have no name
+            self._delete_unnamed(copied)
             raise
-        replaces = not self.versions.keys().isdisjoint(versions)
+        replaced = [self.versions[name] for name in versions if name in self.versions]
         self.versions |= versions
-        return self._collect() if replaces else ()
+        self._num_names.update(versions.values())
+        self._num_names.subtract(replaced)
+        return self._delete_unnamed(set(replaced))
 
     def remove(self, name: str) -> Collection[str]:
         """Returns the versions that are now unused."""
-        self.find(name)
+        version = self.find(name).version
         del self.versions[name]
-        return self._collect()
+        self._num_names[version] -= 1
+        return self._delete_unnamed([version])
 
-    def _collect(self) -> Collection[str]:
-        return self._store.collect(set(self.versions.values()), min_age_s=0)
+    def _delete_unnamed(self, versions: Iterable[str]) -> list[str]:
+        unnamed = [version for version in versions if not self._num_names[version]]
+        for version in unnamed:
+            del self._num_names[version]
+            self._store.delete(version)
+        return unnamed
 
 
 def _put(open_store: Callable[[], AdapterStore], source: Source) -> StoredVersion:

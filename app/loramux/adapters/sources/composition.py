@@ -82,9 +82,13 @@ class CompositionSource:
     def _read_tokenizer_files(self) -> Files:
         for ref, _ in self.parts:
             with local_folder(ref.location, TOKENIZER_FILES) as folder:
-                if names := [name for name in TOKENIZER_FILES if (folder / name).exists()]:
-                    yield from ((name, [(folder / name).read_bytes()]) for name in names)
-                    return
+                paths = {name: folder / name for name in TOKENIZER_FILES}
+                files = [
+                    (name, [path.read_bytes()]) for name, path in paths.items() if path.exists()
+                ]
+            if files:
+                yield from files
+                return
 
 
 def _group(site: Site) -> Site:

@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from loramux.adapters.files import (
     ADAPTER_FILES,
@@ -15,6 +17,22 @@ from loramux.adapters.files import (
 )
 from loramux.adapters.sources.source import Files, changed_meanwhile
 from loramux.errors import AdapterError, ForbiddenError
+
+
+class FileStamp(NamedTuple):
+    num_bytes: int
+    modified_at_ns: int
+    changed_at_ns: int
+    """The ctime, which unlike the mtime no copying tool can set to the past."""
+
+
+FileStamps = dict[str, FileStamp]
+
+
+def fingerprint_stamps(stamps: FileStamps) -> str:
+    """Manifests hold this, so it must stay the same from release to release."""
+    states = [(name, *stamp) for name, stamp in stamps.items()]
+    return hashlib.sha256(repr(states).encode()).hexdigest()[:16]
 
 
 def lies_within(path: Path, roots: Iterable[Path]) -> bool:
@@ -33,27 +51,25 @@ class FolderSource:
     def label(self) -> str:
         return str(self.folder)
 
-    def fingerprint(self) -> str:
+    def stamp_files(self) -> FileStamps:
         """Changes whenever one of the adapter's files does. It costs a `stat` for each."""
-        states = []
+        stamps = {}
         for name in ADAPTER_FILES:
-            try:
+            with suppress(OSError):
                 status = (self.folder / name).stat()
-            except OSError:
-                continue
-            states.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return hashlib.sha256(repr(states).encode()).hexdigest()[:16]
+                stamps[name] = FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return stamps
 
     def read_files(self) -> Files:
         self._confine(self.folder)
-        before = self.fingerprint()
+        before = self.stamp_files()
         try:
             names = list_adapter_files(self.folder, self.label)
         except OSError as error:
             raise self._unreadable(error) from None
         for name in names:
             yield name, self._read(self.folder / name)
-        if self.fingerprint() != before:
+        if self.stamp_files() != before:
             raise changed_meanwhile(self.label)
 
     def _read(self, path: Path) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from loramux.adapters.files import (
     CONFIG,
     check_size,
+    list_stored_files,
     refusal,
     select_files,
 )
@@ -23,7 +24,7 @@ class S3Source:
     def read_files(self) -> Files:
         storage = S3Storage(self.label)
         with self._explaining_failures():
-            files = storage.files("")
+            files = list_stored_files(storage, "")
             folders = [] if CONFIG in files else storage.folders("")[-20:]
             nested = [folder for folder in folders if CONFIG in storage.files(folder)]
         if not files and not folders:
@@ -33,7 +34,7 @@ class S3Source:
             check_size(name, files[name].num_bytes)
         for name in names:
             yield name, self._read(storage, name)
-        if not {(name, files[name]) for name in names} <= storage.files("").items():
+        if not {(name, files[name]) for name in names} <= list_stored_files(storage, "").items():
             raise changed_meanwhile(self.label)
 
     def _read(self, storage: S3Storage, name: str) -> Iterator[bytes]:

@@ -1,0 +1,72 @@
+"""store.json, which holds a store's format and its base model.
+
+People may edit it, so it has no checksum. A checksummed copy beside it keeps damage to this one
+file from taking every adapter down.
+"""
+
+import json
+import logging
+from contextlib import suppress
+from typing import Any
+
+from loramux.adapters.checksums import Record
+from loramux.adapters.storage import Storage
+from loramux.adapters.store.base_identity import BaseIdentity, find_difference
+from loramux.errors import SettingsError, UnavailableError
+
+FORMAT = 1
+
+_HEADER, _COPY = "store.json", "store.copy.json"
+
+_log = logging.getLogger(__name__)
+
+
+class _Header(Record):
+    format: int
+    base: dict[str, Any]
+
+
+def claim_store(storage: Storage, ours: BaseIdentity) -> None:
+    """Record the base in a new store. Refuse an old one of another base or a later format."""
+    place = f"{storage.root}/{_HEADER}"
+    content, copy_content = storage.read([_HEADER, _COPY])
+    header, copy = _parse(content), _Header.from_bytes(copy_content)
+    for each in filter(None, (header, copy)):
+        if each.format > FORMAT:
+            raise SettingsError(
+                f"{place} is of format {each.format}, and this release reads format {FORMAT}. "
+                "Upgrade loramux, or choose another state_dir",
+                "state_dir",
+            )
+
+    if header is None or find_difference(header.base, ours):
+        if copy and not find_difference(copy.base, ours):
+            _log.warning("%s was damaged or missing, and is restored from %s", place, _COPY)
+        elif found := header or copy:
+            raise SettingsError(
+                f"This state_dir holds adapters for another base: "
+                f"{find_difference(found.base, ours)}. Choose another state_dir or, if the same "
+                f"weights have only moved, edit {place}",
+                "state_dir",
+            )
+        elif content is not None:
+            raise SettingsError(
+                f"{place} is damaged, or is not a loramux store's. If the adapters beside it are "
+                "for this base, delete it; it is then written again",
+                "state_dir",
+            )
+        header = copy or _Header(format=FORMAT, base=dict(ours))
+        storage.write(_HEADER, f"{header.model_dump_json(indent=2)}\n".encode())
+    if copy != header:
+        with suppress(UnavailableError):  # a store on a full disk must still open
+            storage.write(_COPY, header.to_bytes())
+
+
+def _parse(content: bytes | None) -> _Header | None:
+    try:
+        fields = json.loads(content or b"")
+        if fields["format"] == FORMAT:
+            return _Header(format=FORMAT, base=fields["base"])
+        return _Header(format=fields["format"], base={}) if fields["format"] > FORMAT else None
+    except (ValueError, TypeError, KeyError):
+        return None

@@ -180,6 +180,7 @@ def test_a_folder_is_stored_once_and_followed_through_a_rewrite(
     pair, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(folders, "POLL_S", 0.05)
+    monkeypatch.setattr(folders, "PATIENCE_S", 0.5)
     puts, put = [], AdapterStore.put
     monkeypatch.setattr(AdapterStore, "put", lambda *a: puts.append(a) or put(*a))
     old, new = pair

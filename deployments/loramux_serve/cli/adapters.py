@@ -11,7 +11,7 @@ from urllib.parse import quote
 import rich
 import typer
 from rich.filesize import decimal
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from loramux.adapters.files import list_adapter_files
@@ -20,6 +20,10 @@ from loramux.errors import RequestError
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Url
 
 app = typer.Typer(help="Add, inspect and remove adapters.", no_args_is_help=True)
+
+Tenant = Annotated[
+    str | None, typer.Option(help="With an admin key: whose adapters, even a removed tenant's")
+]
 
 
 @app.command()
@@ -64,6 +68,7 @@ def add(
 @app.command("list")
 def list_adapters(
     search: Annotated[str, typer.Option(help="Only names that contain this")] = "",
+    tenant: Tenant = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     as_json: AsJson = False,
@@ -73,24 +78,29 @@ def list_adapters(
     adapters: list[dict[str, Any]] = []
     while has_more:
         query = {"search": search, "after": adapters[-1]["name"] if adapters else "", "limit": 1000}
-        page = client.call("GET", "/v1/adapters", params=query)
+        page = client.call("GET", "/v1/adapters", params=query | _naming(tenant))
         adapters += page["data"]
         has_more = page["has_more"]
     if as_json:
         print(json.dumps(adapters, indent=2))
         return
-    table = Table("name", "version", "ranks", "size", "resident", "pinned", box=None)
+    version = Column("version", no_wrap=True, min_width=12)  # whole, to be copied into name@version
+    table = Table("name", version, "ranks", "size", "resident", "pinned", box=None)
     for adapter in adapters:
-        summary = adapter["summary"]
+        name, summary = adapter["name"], adapter["summary"]
         table.add_row(
-            Text(adapter["name"]),
-            adapter["version"][:12] if adapter["version"] else "not loaded yet",
+            Text(name if name == name.strip() else repr(name)),
+            (adapter["version"] or "")[:12]
+            or ("failed" if adapter.get("error") else "not loaded yet"),
             _show(summary["lora_ranks"]) if summary else "",
             decimal(summary["file_bytes"]) if summary else "",
             _show(sorted((adapter["resident"] or {}).values())),
             "yes" if adapter["pinned"] else "",
         )
     rich.print(table)
+    for adapter in adapters:
+        if adapter.get("error"):
+            print(f"{adapter['name']}: {adapter['error']}")
 
 
 @app.command()
@@ -102,9 +112,11 @@ def show(
 
 
 @app.command()
-def remove(name: str, url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+def remove(
+    name: str, tenant: Tenant = None, url: Url = DEFAULT_URL, api_key: ApiKey = None
+) -> None:
     """Remove an adapter. Its running requests finish first."""
-    Client(url, api_key).call("DELETE", _path(name))
+    Client(url, api_key).call("DELETE", _path(name), params=_naming(tenant))
     print(f"Removed {name}")
 
 
@@ -132,7 +144,9 @@ def check(
     with tempfile.TemporaryDirectory(prefix="loramux-") as scratch:
         settings = Settings.parse({"model": model, "state_dir": scratch})
         stored = open_store(settings, description, durable=False).check(parse_source(source))
-    if not as_json:
+    if not as_json and stored.summary.warnings:
+        print(f"{source} will be served on {model}, but note: {'; '.join(stored.summary.warnings)}")
+    elif not as_json:
         print(f"{source} will be served exactly on {model}")
     summary = stored.summary.model_dump(mode="json")
     _print_adapter({"version": stored.version, "summary": summary}, as_json)
@@ -145,6 +159,10 @@ def _term(text: str) -> dict[str, Any]:
     return {"adapter": adapter, "weight": weight}
 
 
+def _naming(tenant: str | None) -> dict[str, str]:
+    return {} if tenant is None else {"tenant": tenant}
+
+
 def _path(name: str) -> str:
     return "/v1/adapters/" + quote(name, safe="").replace(".", "%2E")  # a name may be ".."
 
@@ -153,7 +171,7 @@ def _print_adapter(adapter: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(adapter, indent=2))
         return
-    summary = adapter.pop("summary") or {"files": "missing from the store; add it again"}
+    summary = adapter.pop("summary") or {}
     for name, value in (adapter | summary).items():
         if value not in (None, [], {}):
             print(f"{name:<18}{_show(value)}")

@@ -11,11 +11,16 @@ from loramux.adapters.sources.source import Source
 from loramux.adapters.sources.upload import UploadSource
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Call, Caller, parse, takes
+from loramux.api.routes.strict import no_body, only_query, refuse_repeats
 from loramux.errors import RequestError
 from loramux.gateway import limits
 from loramux.router.listing import AdapterInfo, AdapterList
 
 routes = APIRouter(prefix="/v1/adapters")
+
+OnBehalfOf = Annotated[
+    str | None, Query(description="For an admin: whose adapters, even a removed tenant's")
+]
 
 
 class Part(Body):
@@ -40,7 +45,7 @@ class AdapterBody(UploadFields):
         return self
 
 
-@routes.post("", openapi_extra=takes(AdapterBody))
+@routes.post("", openapi_extra=takes(AdapterBody), dependencies=[only_query()])
 async def add_adapter(call: Call) -> AdapterInfo:
     """JSON as described here, or a multipart form with `name` and `files`."""
     if call.request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
@@ -52,30 +57,31 @@ async def add_adapter(call: Call) -> AdapterInfo:
     return await _add(call, body, await admin.compose(call.tenant, parts))
 
 
-@routes.get("")
+@routes.get("", dependencies=no_body("limit", "after", "search", "tenant"))
 async def list_adapters(
     call: Call,
     limit: Annotated[int, Query(ge=1, le=limits.MAX_PAGE_SIZE)] = 100,
     after: str = "",
     search: str = "",
+    tenant: OnBehalfOf = None,
 ) -> AdapterList:
     """In order of name. For the next page, pass the last name as `after`."""
-    return await call.gateway.router.list_adapters(call.tenant, search, after, limit)
+    return await call.gateway.router.list_adapters(call.tenant, search, after, limit, tenant)
 
 
-@routes.post("/{name:path}/rollback")
+@routes.post("/{name:path}/rollback", dependencies=no_body())
 async def roll_back_adapter(call: Call, name: str) -> AdapterInfo:
     return await call.gateway.router.rollback(call.tenant, name)
 
 
-@routes.get("/{name:path}")
+@routes.get("/{name:path}", dependencies=no_body())
 async def show_adapter(call: Call, name: str) -> AdapterInfo:
     return await call.gateway.router.describe(call.tenant, name)
 
 
-@routes.delete("/{name:path}")
-async def remove_adapter(call: Call, name: str) -> dict[str, Any]:
-    await call.gateway.router.remove(call.tenant, name)
+@routes.delete("/{name:path}", dependencies=no_body("tenant"))
+async def remove_adapter(call: Call, name: str, tenant: OnBehalfOf = None) -> dict[str, Any]:
+    await call.gateway.router.remove(call.tenant, name, tenant)
     return {"name": name, "deleted": True}
 
 
@@ -84,6 +90,7 @@ async def _add_uploaded(call: Caller) -> AdapterInfo:
     max_bytes = (limits_of_tenant and limits_of_tenant.max_adapter_bytes) or MAX_ADAPTER_BYTES
     request = call.limited(max_bytes + limits.MAX_BODY_BYTES)
     async with request.form(max_files=limits.MAX_UPLOADED_FILES, max_fields=16) as form:
+        refuse_repeats(name for name, _ in form.multi_items() if name != "files")
         fields = parse(UploadFields, {name: form[name] for name in form if name != "files"})
         uploads = [each for each in form.getlist("files") if isinstance(each, UploadFile)]
         files = {upload.filename or "": upload.file for upload in uploads}

@@ -8,10 +8,11 @@ from fastapi.responses import PlainTextResponse
 from loramux.api.body import Body, Reference
 from loramux.api.caller import Call, Caller, takes
 from loramux.api.replies import json_response
+from loramux.api.routes.strict import only_query
 from loramux.errors import LoramuxError
 from loramux.gateway import limits
 
-routes = APIRouter()
+routes = APIRouter(dependencies=[only_query()])
 
 
 class UnloadBody(Body):
@@ -68,7 +69,6 @@ async def _answer_as_in_sglang(call: Caller, change: Awaitable[str]) -> Response
         await change
     except LoramuxError as error:
         failure = error.message
-    page = await call.gateway.router.list_adapters(call.tenant, "", "", limits.MAX_PAGE_SIZE)
-    loaded = {adapter.name: adapter.source for adapter in page.data if adapter.version}
+    loaded = await call.gateway.router.list_sources(call.tenant, limits.MAX_PAGE_SIZE)
     content = {"success": not failure, "error_message": failure, "loaded_adapters": loaded}
     return json_response(content, 400 if failure else 200)

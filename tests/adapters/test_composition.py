@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from loramux import AdapterError
+from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.folder import FolderSource
 from tests.adapters.reference import dense, read
 from tests.zoo import cached_zoo, edits
@@ -25,7 +26,7 @@ def test_composition_is_the_weighted_sum_and_outlives_its_parts(parts, open_stor
     first = zoo[next(iter(parts))]
     store = open_store(base=first.case.base)
     composed = store.put(store.composition([(put(store, name), parts[name]) for name in parts]))
-    assert len(store.collect({composed.version}, min_age_s=0)) == len(parts)
+    assert len(NameIndex(store).collect({composed.version}, min_age_s=0)) == len(parts)
 
     expected = {}
     for name, weight in parts.items():

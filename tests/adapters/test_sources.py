@@ -72,14 +72,14 @@ def test_a_path_that_is_no_adapter_folder_is_explained(open_store, tmp_path):
 
 def test_a_folder_that_changes_during_the_copy_is_refused(copy_of):
     source = FolderSource(copy_of("rank_3"))
-    before = source.fingerprint()
+    before = source.stamp_files()
     (source.folder / "trainer_state.json").write_text("{}")
-    assert source.fingerprint() == before
+    assert source.stamp_files() == before
     with pytest.raises(AdapterError, match="changed while they were copied"):
         for _, blocks in source.read_files():
             list(blocks)
             edits.set_config(lora_alpha=1234)(source.folder)
-    assert source.fingerprint() != before
+    assert source.stamp_files() != before
 
 
 @pytest.mark.parametrize("prefix", ["", "sql/", "../../", "/etc/", "C:\\runs\\sql\\"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.adapters.test_damage import cut, flip
 from tests.api.checks import answers_like
-from tests.api.server import Server
+from tests.api.server import Server, wait_for
 from tests.zoo.edits import CONFIG, WEIGHTS
 
 CASES = {"uploaded": "rank_1", "folder": "rank_3", "configured": "rank_7", "sound": "only_v_proj"}
@@ -127,3 +127,14 @@ def test_a_tenants_damage_neither_falls_to_the_shared_name_nor_blocks_its_upload
         assert ask(server, "sql", **key).status_code == 503
         upload(server, "sql", zoo["rank_3"], **key)
         assert answers_like(server.client_for("acme-key"), "sql", zoo["rank_3"])
+
+
+def test_a_name_stored_without_a_marker_gets_one_so_that_its_loss_shows(zoo, tmp_path):
+    with Server(zoo.base("llama"), tmp_path) as server:
+        upload(server, "sql", zoo["rank_1"])
+        shutil.rmtree(tmp_path / "markers")
+        restart_router(server)
+        wait_for(lambda: [*tmp_path.glob("markers/*")])
+        manifest_of(tmp_path, "sql").unlink()
+        restart_router(server)
+        assert "is missing" in ask(server, "sql").text

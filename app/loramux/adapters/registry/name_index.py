@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 from loramux.adapters.ref import check_name
@@ -52,6 +53,16 @@ class NameIndex:
     async def change(self, write: Callable[[], Result]) -> Result:
         """Run `write` on the thread that makes changes. Once begun, it survives cancellation."""
         return await asyncio.get_running_loop().run_in_executor(self._writer, write)
+
+    async def add_missing_markers(self) -> None:
+        """One at a time, so that other changes do not wait for all the names of an old store."""
+
+        def mark(manifest: Manifest) -> None:
+            if self.get(manifest.tenant, manifest.name):  # unless it was removed meanwhile
+                self.store.manifests.mark(manifest)
+
+        for manifest in await self.change(self.store.manifests.unmarked):
+            await self.change(partial(mark, manifest))
 
     # Look-ups. Each copies what it walks through, since the other thread may be changing it.
 

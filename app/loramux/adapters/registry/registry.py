@@ -60,6 +60,7 @@ class Registry:
         await self._names.open()
         await register_configured(self._settings, self._names)
         self._warn_of_orphans()
+        self._tasks.spawn(self._names.add_missing_markers())
         self._tasks.spawn(self.folders.watch_forever())
         self._tasks.spawn(self._names.collect_forever(in_use))
 

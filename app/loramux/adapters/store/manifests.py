@@ -90,8 +90,17 @@ class ManifestFiles:
         file = manifest_file_name(manifest.tenant, manifest.name)
         self._unchanged.pop(file, None)
         self._storage.write(f"names/{file}", manifest.to_bytes())
+        self.mark(manifest)
+
+    def unmarked(self) -> list[Manifest]:
+        """Those that `read_all` found without a marker, as release 0.1.0 left them."""
+        return [each for file, (_, each) in self._unchanged.items() if file not in self._marked]
+
+    def mark(self, manifest: Manifest) -> None:
+        """A name works without its marker, so a failure to write one is not reported."""
+        file = manifest_file_name(manifest.tenant, manifest.name)
         if file not in self._marked:
-            with suppress(UnavailableError):  # the name has moved, so this must not report failure
+            with suppress(UnavailableError):
                 marker = _Marker(tenant=manifest.tenant, name=manifest.name)
                 self._storage.write(f"markers/{file}", marker.to_bytes())
                 self._marked.add(file)

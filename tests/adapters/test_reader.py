@@ -171,6 +171,9 @@ HARMLESS = {
     "null fields": set_config(rank_pattern=None, use_dora=None, task_type=None, bias=None),
     "a mirror as the base": set_config(base_model_name_or_path="unsloth/llama-3-8b-bnb-4bit"),
     "a whole number as a float": set_config(r=3.0),
+    "an initialisation in capitals": set_config(init_lora_weights="Gaussian"),
+    "types in lower case": set_config(peft_type="lora", task_type="causal_lm"),
+    "a task of the trainer's own": set_config(task_type="TEXT_GENERATION"),
     "utf-16": edits.change_bytes(edits.CONFIG, lambda old: old.decode().encode("utf-16")),
     "another adapter name": rename(r"(lora_[AB])", r"\1.policy"),
     "wrappers": rename(r"^(.*layers\.\d\.)", r"module.\1_checkpoint_wrapped_module."),
@@ -186,6 +189,14 @@ def test_harmless_difference_changes_nothing(name, copy_of):
     entry = cached_zoo()["rank_3"]
     changed = read(entry.base, copy_of("rank_3", HARMLESS[name]))
     assert_same_deltas(changed, read(entry.base, entry.adapter))
+
+
+@pytest.mark.parametrize("base_name", ["llama", "llama_tied"])
+def test_tinkers_name_for_the_head_means_the_head_alone(base_name, tmp_path):
+    base = cached_zoo().base(base_name)
+    adapter = save_random_adapter(base, tmp_path, **on(*QV, OUT))
+    as_tinker = edits.in_turn(drop("base_layer"), rename(OUT, "model.unembed_tokens"))
+    assert_matches_peft(base, adapter, disguise=as_tinker)
 
 
 def test_large_half_precision_values_are_not_taken_for_infinity(copy_of):
@@ -244,6 +255,9 @@ REFUSALS = [
     ("rank_3", set_config(use_rslora="perhaps"), "use_rslora: "),
     ("rank_3", set_config(init_lora_weights="pissa_niter_4"), "changed base"),
     ("rank_3", set_config(init_lora_weights="loftq"), "changed base"),
+    ("rank_3", set_config(init_lora_weights="OLoRA"), "changed base"),
+    ("rank_3", set_config(init_lora_weights="xavier"), "a method that loramux does not know"),
+    ("rank_3", set_config(use_rslora="false"), "takes any text for true"),
     ("rank_3", set_config(use_bdlora={"nblocks": 2}), "use_bdlora"),
     ("rank_3", set_config(arrow_config={}), "arrow_config"),
     ("rank_3", set_config(rank_pattern={"(": 3}), "not a regex"),
@@ -261,6 +275,10 @@ REFUSALS = [
     ("rank_3", add_tensors({f"{Q}.weight": ones(128, 128)}), "saved whole and differs"),
     ("rank_3", add_tensors({f"{Q}.bias": ones(128)}), "where the base has none"),
     ("rank_3", add_tensors({"score.weight": ones(2, 128)}), r"1 of its 19 .*score\.weight"),
+    ("rank_3", add_tensors({"v_head.summary.weight": ones(1, 128)}), "of a value model"),
+    ("rank_3", rename(r"model\.layers", "model.language_model.layers"), "a multimodal model"),
+    ("rank_3", rename("self_attn", "attention"), "another architecture"),
+    ("mixtral_per_expert", rename(r"experts\.0\.", "experts."), "Tinker stacks"),
     ("rank_3", pickle(lambda tensors: {"state_dict": tensors}), "not a dict of tensors"),
     ("rank_3", pickle(lambda _: {Q: ones(1).expand(10**6, 10**6)}), "over the limit"),
     ("rank_3", pickle(lambda _: {Q: torch.empty(3, device="meta")}), "with values"),

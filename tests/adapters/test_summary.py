@@ -45,6 +45,22 @@ def test_summary_warns_of_what_is_passed_over(open_store, copy_of):
 
 
 @pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (
+            edits.set_config(lora_alpha=0),
+            "lora_alpha, or its entry in alpha_pattern, is 0 for 9 of",
+        ),
+        (edits.set_config(alpha_pattern={"q_proj": 0.0}), "is 0 for 3 of the 9"),
+        (edits.change_each(lambda old: old * (len(old) == 3)), "all zeros, as before training"),
+    ],
+)
+def test_summary_warns_of_lora_that_has_no_effect(open_store, copy_of, edit, words):
+    (warning,) = open_store().check(FolderSource(copy_of("rank_3", edit))).summary.warnings
+    assert words in warning
+
+
+@pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("tokenizer.json", b'{"version": "1', "not a whole tokenizer"),

@@ -1,1 +1,1 @@
-"""The parts of PEFT's format, each read or refused. `adapters.reader` puts them together."""
+"""The parts of PEFT's format, each read or refused. `reader.py` puts them together."""

@@ -12,8 +12,10 @@ from loramux.errors import explain
 _Rank = Annotated[int, Field(ge=1, lt=2**31)]
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # some decoder adapters claim the last
+_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_BASE_CHANGING_INITIALISATIONS = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
+# Any other task is served. Some decoder adapters claim SEQ_2_SEQ_LM, and older PEFT took any text.
+_TASKS_WITHOUT_TEXT = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 _OTHER_MATHS = {
     "layer_replication": ("changes the stack of layers", MERGE),
     "kasa_config": ("truncates the base weights", MERGE),
@@ -71,6 +73,10 @@ def read_config(folder: Path) -> AdapterConfig:
         config = AdapterConfig.model_validate(given)
     except ValidationError as error:
         raise refusal(CONFIG, explain(error, ())[0], "Set it to the value of training") from None
+    for name, value in config:
+        if value is False and isinstance(fields.get(name), str):
+            cause = f"{name} is the text {fields[name]!r}, and PEFT takes any text for true"
+            raise refusal(CONFIG, cause, "Write true or false, without quotes")
     if config.use_dora and (config.lora_bias or config.alora_invocation_tokens):
         raise refusal(
             CONFIG,
@@ -92,7 +98,7 @@ def _refuse_other_formats(fields: dict[str, Any]) -> None:
             "it has no peft_type, so PEFT did not write it",
             'A LoRA config needs "peft_type": "LORA", "r" and "lora_alpha"',
         )
-    if fields["peft_type"] != "LORA":
+    if str(fields["peft_type"]).upper() != "LORA":
         raise refusal(CONFIG, f"peft_type is {fields['peft_type']!r}, not 'LORA'", MERGE)
     for written, meant in (("rank", "r"), ("alpha", "lora_alpha")):
         if written in fields and meant not in fields:
@@ -101,7 +107,7 @@ def _refuse_other_formats(fields: dict[str, Any]) -> None:
 
 def _refuse_other_maths(fields: dict[str, Any]) -> None:
     task = fields.get("task_type")
-    if task not in _GENERATING_TASKS:
+    if str(task).upper() in _TASKS_WITHOUT_TEXT:
         raise refusal(
             CONFIG,
             f"task_type is {task!r}, so the adapter does not generate text",
@@ -113,15 +119,27 @@ def _refuse_other_maths(fields: dict[str, Any]) -> None:
             f"PEFT never activates alora_invocation_tokens when task_type is {task!r}",
             "Set it to CAUSAL_LM, if the adapter was trained so",
         )
-    initialisation = fields.get("init_lora_weights")
-    if initialisation not in (None, *_PLAIN_INITIALISATIONS):
-        raise refusal(
-            CONFIG,
-            f"init_lora_weights is {initialisation!r}, so it was trained against a changed base",
-            MERGE
-            if initialisation == "loftq"
-            else "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion",
-        )
+    _refuse_changed_base(fields.get("init_lora_weights"))
     for name, (effect, remedy) in _OTHER_MATHS.items():
         if fields.get(name) not in (None, False, []):
             raise refusal(CONFIG, f"{name} {effect}", remedy)
+
+
+def _refuse_changed_base(initialisation: object) -> None:
+    """Some initialisations move part of the base into the factors, and train against the rest."""
+    method = str(initialisation).lower()
+    if not initialisation or initialisation == 1 or method in _PLAIN_INITIALISATIONS:
+        return
+    if not method.startswith(_BASE_CHANGING_INITIALISATIONS):
+        raise refusal(
+            CONFIG,
+            f"init_lora_weights is {initialisation!r}, a method that loramux does not know",
+            "Set it to true if the method leaves the base's weights unchanged",
+        )
+    raise refusal(
+        CONFIG,
+        f"init_lora_weights is {initialisation!r}, so it was trained against a changed base",
+        MERGE
+        if method == "loftq"
+        else "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion",
+    )

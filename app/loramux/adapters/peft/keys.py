@@ -10,9 +10,10 @@ from torch import Tensor
 
 from loramux.adapters.files import refusal
 from loramux.adapters.peft.remedies import ONE_ADAPTER
+from loramux.adapters.peft.unknown_keys import explain_unknown_key
 from loramux.errors import AdapterError
 from loramux.models.names import fused_expert_sites, module_sites
-from loramux.models.spec import EMBEDDING, Site
+from loramux.models.spec import EMBEDDING, HEAD, Site
 
 Role = Literal[
     "lora_A",
@@ -30,6 +31,7 @@ _MAX_KEY_LENGTH = 300
 # What torch.compile, activation checkpointing, FSDP and DDP leave in a key, then PEFT's prefix.
 _WRAPPERS = re.compile(r"\b(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREFIX = re.compile(r"(?:module\.)?(?:base_model\.model\.)?")
+_TINKER_HEAD = "model.unembed_tokens"  # like lm_head, it leaves a tied embedding alone
 _TRAINING_AID = re.compile(r"\.lora_(?:velora|monteclora)_")
 _NAME = r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?"  # the adapter's, which saving should drop
 _ENDINGS: dict[str, Role] = {
@@ -98,15 +100,18 @@ def group_by_module(tensors: dict[str, Tensor], file: str) -> list[Module]:
             raise module.refusal(f"has two different {parsed.role}", ONE_ADAPTER)
         adapter_names.add(parsed.adapter_name)
     if unknown or not modules:
-        raise refusal(
-            file,
-            f"{len(unknown) or len(tensors)} of its {len(tensors)} tensors belong to no module of "
-            f"the base, such as {', '.join(sorted(unknown or tensors)[:3])}",
-            "Serve the model that it was trained on, or rename the keys as PEFT writes them",
-        )
+        raise _refuse_unknown(sorted(unknown or tensors), len(tensors), file)
     if len(names := sorted(filter(None, adapter_names))) > 1:
         raise refusal(file, f"it mixes the adapters {names[:5]}", ONE_ADAPTER)
     return list(modules.values())
+
+
+def _refuse_unknown(keys: list[str], num_tensors: int, file: str) -> AdapterError:
+    cause, remedy = explain_unknown_key(
+        _WRAPPERS.sub("", keys[0]), lambda key: _parse_key(key) is not None
+    )
+    count = f"{len(keys)} of its {num_tensors} tensors belong to no module of the base"
+    return refusal(file, f"{count}, such as {keys[0]}. {cause}", remedy)
 
 
 @lru_cache(maxsize=2**16)  # the adapters of one base have the same keys
@@ -115,7 +120,7 @@ def _parse_key(key: str) -> _Key | None:
     for form, role in _KEY_FORMS:
         if found := form.fullmatch(plain):
             path = found["path"]
-            sites = module_sites(path)
+            sites = (HEAD,) if path == _TINKER_HEAD else module_sites(path)
             if sites == (EMBEDDING,) and re.search(r"\.lora_[AB]\.", plain):
                 return None  # an embedding's factors have other names
             if sites or expert_parameters(path):

@@ -59,7 +59,7 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
     for name in names:
         if name.endswith(".jinja"):
             _check_text(folder / name)
-    warnings = []
+    warnings = _warn_of_no_effect(weights)
     if unknown := read_config(folder).unknown_fields:
         warnings.append(f"{CONFIG}: unknown fields are ignored: {', '.join(unknown[:20])[:500]}")
     if "tokenizer.json" in names:
@@ -108,6 +108,23 @@ def list_features(weights: AdapterWeights, spec: ModelSpec) -> tuple[str, ...]:
         "activated": weights.invocation_token_ids,
     }
     return tuple(name for name, is_used in features.items() if is_used)
+
+
+def _warn_of_no_effect(weights: AdapterWeights) -> list[str]:
+    """PEFT loads such an adapter in silence and answers as the base does, which nobody meant."""
+    deltas = weights.deltas.values()
+    if num_unscaled := sum(delta.scale == 0 for delta in deltas):
+        return [
+            f"{CONFIG}: lora_alpha, or its entry in alpha_pattern, is 0 for {num_unscaled} of the "
+            f"{len(deltas)} adapted weights, so their LoRA has no effect. Set it to the value of "
+            "training"
+        ]
+    if deltas and not any(delta.b.any() and delta.a.any() for delta in deltas):
+        return [
+            "Each pair of LoRA factors has one that is all zeros, as before training, so the LoRA "
+            "has no effect. Check that the trained weights were saved"
+        ]
+    return []
 
 
 def _check_text(path: Path) -> None:

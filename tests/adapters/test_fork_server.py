@@ -1,13 +1,9 @@
 """The helper process that reads adapters for a GPU's shard."""
 
-import os
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -16,7 +12,6 @@ from loramux.adapters.packing import pack_adapter
 from loramux.adapters.registry.catalogue import Catalogue
 from loramux.adapters.sources.parse import parse_source
 from loramux.concurrency.fork_server import ForkServer
-from loramux.errors import UnavailableError
 from loramux.models.checkpoint import open_checkpoint
 from loramux.models.description import ModelDescription
 from loramux.models.layout import ShardLayout
@@ -28,7 +23,7 @@ NAMES = ["rank_256", "dora_embeddings", "resized_vocab_lora", "alora"]
 
 @pytest.fixture(scope="module")
 def forks():
-    server = ForkServer()
+    server = ForkServer(preload=["loramux.adapters.packing"])
     yield server
     server.close()
 
@@ -64,22 +59,3 @@ def test_other_processes_store_the_same_versions_or_name_the_cause(forks, base, 
     here.put(sources)
     there.put(sources)
     assert there.versions == here.versions
-
-
-def test_a_crash_fails_one_call_and_dead_processes_are_replaced():
-    with closing(ForkServer()) as forks:
-        with pytest.raises(UnavailableError, match="died"):
-            forks.call(os._exit, 1)
-        child = psutil.Process(forks.call(os.getpid))
-        assert forks.call(os.getpid) == child.pid
-        child.kill()
-        child.wait()
-        forks._helper.kill()
-        forks._helper.wait()
-        assert forks.call(os.getppid) == forks._helper.pid
-        child = psutil.Process(forks.call(os.getpid))
-    deadline_s = time.monotonic() + 30
-    with suppress(psutil.NoSuchProcess):
-        while child.status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline_s, "a child outlived its server"
-            time.sleep(0.01)

@@ -1,60 +1,54 @@
-"""Work on adapter files, done in other processes.
+"""A pool of child processes that grows in milliseconds.
 
-Reading and packing an adapter makes thousands of small calls. In threads beside a GPU's loop they
-fought it for the GIL, and doubled the p99 gap between tokens on an H100. So a GPU's shard keeps one
-helper process, which has imported torch, and forks a child whenever a call finds none idle.
+One helper process imports the slow modules once, and forks a child whenever a call finds none idle.
+
+A GPU's shard reads and packs adapters in one. That work makes thousands of small calls: in threads
+they fought the engine's loop for the GIL, and doubled the p99 gap between tokens on an H100.
 """
 
 import importlib
 import os
-import pickle
 import signal
 import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import wait
-from typing import Any, TypeVar
 
-import numpy as np
-
+from loramux.concurrency.child import Arguments, Result, answer_calls, ask, start
 from loramux.errors import UnavailableError
 
-_Result = TypeVar("_Result")
-
-_HELPER = "import sys; from loramux.concurrency.fork_server import serve; serve(int(sys.argv[1]))"
 _HELPER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",  # a process with threads cannot safely fork
     "OPENBLAS_NUM_THREADS": "1",
 }
-_PRELOADED = ("loramux.adapters.registry.catalogue", "loramux.adapters.packing")
+
+
+class ChildDiedError(UnavailableError):
+    """A child process ended in the middle of a call."""
 
 
 class ForkServer:
-    """Any number of threads may `call` at once."""
+    """`preload` names the modules that calls will need. Any number of threads may `call`."""
 
-    def __init__(self) -> None:
+    def __init__(self, preload: Sequence[str] = ()) -> None:
+        self._preload = preload
         self._lock = threading.Lock()
         self._idle: list[socket.socket] = []
         self._start()
 
-    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+    def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Return or raise what `function` does in a child. Everything must pickle."""
         try:
             with ExitStack() as on_failure:
                 child = on_failure.enter_context(self._take_idle() or self._fork())
-                _send(child, (function, arguments))
-                result, error = _receive(child)
+                outcome = ask(child, function, *arguments)
                 on_failure.pop_all()
         except (OSError, EOFError) as cause:
-            raise UnavailableError(f"The process that read the adapter died: {cause}") from None
+            raise ChildDiedError(f"The child process that did the work died: {cause}") from None
         self._idle.append(child)
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
+        return outcome.unwrap()
 
     def close(self) -> None:
         while self._idle:
@@ -66,12 +60,12 @@ class ForkServer:
     def _start(self) -> None:
         self._requests, theirs = socket.socketpair()
         with theirs:
-            self._helper = subprocess.Popen(
-                [sys.executable, "-c", _HELPER, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _HELPER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # out of reach of Ctrl-C; it ends when its socket closes
+            self._helper = start(
+                _fork_children,
+                theirs.fileno(),
+                self._preload,
+                environment=_HELPER_ENVIRONMENT,
+                descriptors=[theirs.fileno()],
             )
 
     def _take_idle(self) -> socket.socket | None:
@@ -95,9 +89,9 @@ class ForkServer:
         return ours
 
 
-def serve(descriptor: int) -> None:
-    """The helper process: fork a child for each socket that arrives, until the shard has gone."""
-    for module in _PRELOADED:
+def _fork_children(descriptor: int, preload: Sequence[str]) -> None:
+    """The helper process: fork a child for each socket that arrives, until the parent has gone."""
+    for module in preload:
         importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the children
     requests = socket.socket(fileno=descriptor)
@@ -108,44 +102,6 @@ def serve(descriptor: int) -> None:
                 try:
                     requests.close()
                     caller.setblocking(True)
-                    while True:  # until the socket closes
-                        _answer(caller)
+                    answer_calls(caller)
                 finally:
                     os._exit(0)
-
-
-def _answer(caller: socket.socket) -> None:
-    function, arguments = _receive(caller)
-    try:
-        answer = function(*arguments), None
-    except Exception as error:
-        _send(caller, (None, error))
-    else:
-        _send(caller, answer)
-
-
-def _send(connection: socket.socket, message: object) -> None:
-    """A pickle, and after it the memory of its arrays, uncopied."""
-    arrays: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(message, 5, buffer_callback=arrays.append))]
-    parts += [array.raw() for array in arrays]
-    connection.sendall(np.array([len(parts), *map(len, parts)], np.int64).tobytes())
-    for part in parts:
-        connection.sendall(part)
-
-
-def _receive(connection: socket.socket) -> Any:
-    """Arrays are written straight into their final place, while the GIL is released."""
-
-    def receive_exactly(size: int) -> np.typing.NDArray[np.uint8]:
-        data = rest = np.empty(size, np.uint8)
-        while len(rest):
-            count = connection.recv_into(rest.data, 0, socket.MSG_WAITALL)
-            if count == 0:
-                raise EOFError("it sent no whole answer")
-            rest = rest[count:]
-        return data
-
-    (num_parts,) = receive_exactly(8).view(np.int64)
-    pickled, *arrays = map(receive_exactly, receive_exactly(8 * num_parts).view(np.int64))
-    return pickle.loads(pickled.data, buffers=arrays)

@@ -43,6 +43,7 @@ from loramux_kernels.tiles import Ints
 
 logger = logging.getLogger(__name__)
 
+_ADAPTER_READERS = ("loramux.adapters.registry.catalogue", "loramux.adapters.packing")
 
 Message = TypeVar("Message")
 
@@ -75,7 +76,7 @@ class Shard:
             side_stream=torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None,
         )
         # Started now, so that it is ready when the model is.
-        self.fork_server = ForkServer() if device.type == "cuda" else None
+        self.fork_server = ForkServer(_ADAPTER_READERS) if device.type == "cuda" else None
         num_positions = sizing.choose_model_len(settings, spec)
         model = Decoder(parts, num_positions)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)

@@ -142,6 +142,6 @@ class Ingress:
             if messages is None:
                 token_ids = await gateway.encode(model, prompt)
             else:
-                token_ids = await gateway.encode_chat(model, messages, {})
+                token_ids = await gateway.encode_messages(model, messages)
             async with gateway.generate(model, Job(prompts=[token_ids], params=params)) as started:
                 yield started

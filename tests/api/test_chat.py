@@ -1,13 +1,14 @@
 import json
+import os
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jinja2
 import jsonschema
 import openai
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -15,6 +16,7 @@ from loramux.config import DEFAULT_MODEL
 from loramux.errors import AdapterError
 from loramux.models.description import ModelDescription
 from loramux.text import chat_template
+from loramux.text.sandbox import sandbox
 from loramux.text.tokenizer import Tokenizer
 from tests.api.checks import complete
 from tests.api.server import wait_for
@@ -70,9 +72,9 @@ def test_real_templates_render_as_in_transformers(model):
         messages, tools=tools, add_generation_prompt=True, return_dict=False
     )
     assert ours.encode_chat(messages, tools=tools) == expected
-    assert ours.render_open_chat(messages[:2]) == theirs.apply_chat_template(
-        messages[:2], continue_final_message=True, tokenize=False
-    )
+    assert ours.render_chat(
+        messages[:2], continue_final_message=True
+    ) == theirs.apply_chat_template(messages[:2], continue_final_message=True, tokenize=False)
 
 
 def test_a_streamed_chat_adds_up_with_its_logprobs(server):
@@ -195,12 +197,15 @@ def test_an_error_that_quotes_invalid_unicode_is_still_a_400(server, zoo, tmp_pa
     assert response.status_code == 400 and "half" in response.json()["error"]["message"]
 
 
-def test_an_untrusted_template_is_stopped_at_its_time_limit():
-    started_at = time.monotonic()
+def render_untrusted(template, **variables):
+    return chat_template.render_untrusted(template, [], variables, continued=False)
+
+
+def test_an_untrusted_template_is_stopped_at_its_time_limit(monkeypatch):
+    monkeypatch.setattr(chat_template, "TIME_LIMIT_S", 0.5)
     with pytest.raises(jinja2.TemplateError, match="limit"):
-        chat_template.render_untrusted("{{ 9 ** (9 ** n) }}", {"n": 9}, time_limit_s=0.5)
-    assert time.monotonic() - started_at < 60
-    assert chat_template.render_untrusted("{{ n + 1 }}", {"n": 9}) == "10"
+        render_untrusted("{{ 9 ** (9 ** n) }}", n=9)
+    assert render_untrusted("{{ n + 1 }}", n=9) == "10"
 
 
 def test_added_tokens_without_their_tokenizer_are_refused(server, tmp_path):
@@ -210,8 +215,7 @@ def test_added_tokens_without_their_tokenizer_are_refused(server, tmp_path):
 
 
 def test_a_renderer_that_was_killed_while_idle_fails_no_request():
-    assert chat_template.render_untrusted("a", {}) == "a"
-    for child in chat_template._idle_children:
-        child.kill()
-        child.wait()
-    assert chat_template.render_untrusted("b", {}) == "b"
+    child = psutil.Process(sandbox().call(os.getpid))
+    child.kill()
+    child.wait()
+    assert render_untrusted("b") == "b"

@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from loramux.api.lorax import Parameters
-from loramux.api.openai.bodies import ChatBody, CompletionBody
+from loramux.api.openai.chat_body import ChatBody
+from loramux.api.openai.completions import CompletionBody
 from loramux.api.routes.adapters import AdapterBody
 from tests.api.checks import answers_like
 

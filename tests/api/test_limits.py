@@ -7,6 +7,7 @@ import pytest
 
 from loramux.gateway import limits
 from loramux.sampling import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from loramux.text.grammar import MAX_SCHEMA_BYTES
 from tests.api.checks import answers_like, complete
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server, wait_for
@@ -101,10 +102,10 @@ def test_a_refusal_does_not_repeat_a_huge_value(echo, route, body):
 
 
 def test_the_schemas_of_a_forced_call_share_one_limit(echo):
-    large = tools(3, description="x" * (limits.MAX_SCHEMA_BYTES // 3))
+    large = tools(3, description="x" * (MAX_SCHEMA_BYTES // 3))
     body = {"messages": [HELLO], "tools": large, "tool_choice": "required"}
     refusal = echo.http.post("/v1/chat/completions", json=body)
-    assert refusal.status_code == 400 and str(limits.MAX_SCHEMA_BYTES) in refusal.text
+    assert refusal.status_code == 400 and str(MAX_SCHEMA_BYTES) in refusal.text
 
 
 def test_an_upload_of_too_many_files_is_refused(echo):

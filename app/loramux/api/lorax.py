@@ -8,15 +8,16 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from loramux.api import grammar
 from loramux.api.body import Body, Reference, StopStrings
 from loramux.api.caller import Call, Caller, takes
-from loramux.api.openai import logprobs
 from loramux.api.replies import GeneratedResponse, event
+from loramux.api.scored_tokens import Scored, scored_tokens, token_text
 from loramux.errors import LoramuxError
 from loramux.gateway.generation import Generation, Job, Model
 from loramux.results import TokenLogprobs
 from loramux.sampling import SamplingParams
+from loramux.text import grammar
+from loramux.text.transcript import TextOptions
 
 routes = APIRouter()
 
@@ -108,13 +109,13 @@ async def _generate(
             prompts=[prompt],
             params=params,
             grammar=grammar.for_schema(schema.content) if schema else None,
-            keep_stop_string=True,
+            text=TextOptions(keep_stop_string=True),
         )
         async with call.gateway.generate(model, job) as generation:
             writer = _Writer(model, body, prompt, generation)
             if stream:
                 async for [(_, chunk)] in generation.chunks():
-                    scored = list(logprobs.scored_tokens(chunk))
+                    scored = list(scored_tokens(chunk))
                     yield await asyncio.to_thread(writer.events, scored, bool(chunk.finish_reason))
             else:
                 await generation.results()
@@ -147,14 +148,14 @@ class _Writer:
     ) -> None:
         self._model, self._body, self._prompt = model, body, prompt
         self._transcript, self._seed = generation.transcripts[0], generation.seeds[0]
-        self._num_sent = 0
+        self._num_written = 0
 
     def whole(self) -> dict[str, Any]:
         content = {"generated_text": self._text(), "adapter_version": self._model.version}
         if not self._body.parameters.details:
             return content
         result = self._transcript.result()
-        tokens = [self._token(i, *each) for i, each in enumerate(logprobs.scored_tokens(result))]
+        tokens = self._next_tokens(list(scored_tokens(result)), finished=True)
         prefill = [
             self._describe(token_id, entry and entry.logprob)
             for token_id, entry in zip(self._prompt, result.prompt_logprobs or [], strict=False)
@@ -162,14 +163,16 @@ class _Writer:
         more = {"skipped_tokens": 0, "prefill": prefill, "tokens": tokens}
         return {**content, "details": self._details() | more}
 
-    def events(self, scored: list[logprobs.Scored], finished: bool) -> bytes:
+    def events(self, scored: list[Scored], finished: bool) -> bytes:
         """One event for each token, as these clients expect."""
-        events: list[dict[str, Any]] = []
-        for token_id, entry in scored:
-            token = self._token(self._num_sent, token_id, entry)
-            events.append({"token": token, "generated_text": None, "details": None})
-            self._num_sent += 1
-        if finished and events:
+        tokens = self._next_tokens(scored, finished)
+        if finished and not tokens:  # it ran out of room after a token that has been sent already
+            text = "".join(self._transcript.pieces[self._num_written :])
+            tokens = [{"id": -1, "text": text, "logprob": 0.0, "special": False, "skipped": False}]
+        events: list[dict[str, Any]] = [
+            {"token": token, "generated_text": None, "details": None} for token in tokens
+        ]
+        if finished:
             details = self._details() if self._body.parameters.details else None
             events[-1].update(generated_text=self._text(), details=details)
         return b"".join(map(event, events))
@@ -182,8 +185,7 @@ class _Writer:
         transcript, options = self._transcript, self._body.parameters
         reason = "length"
         if transcript.finish_reason == "stop":
-            by_string = transcript.result().text.endswith(tuple(options.stop))
-            reason = "stop_sequence" if by_string else "eos_token"
+            reason = "stop_sequence" if transcript.met_stop_string else "eos_token"
         return {
             "finish_reason": reason,
             "prompt_tokens": len(self._prompt),
@@ -191,11 +193,17 @@ class _Writer:
             "seed": self._seed if options.samples else None,
         }
 
-    def _token(self, position: int, token_id: int, entry: TokenLogprobs | None) -> dict[str, Any]:
+    def _next_tokens(self, scored: list[Scored], finished: bool) -> list[dict[str, Any]]:
+        first, self._num_written = self._num_written, self._num_written + len(scored)
+        pieces = self._transcript.pieces[first : self._num_written]
+        if finished and pieces:  # text that was held back may have come out after the last token
+            pieces[-1] += "".join(self._transcript.pieces[self._num_written :])
+        return [self._token(piece, *each) for piece, each in zip(pieces, scored, strict=True)]
+
+    def _token(self, piece: str, token_id: int, entry: TokenLogprobs | None) -> dict[str, Any]:
         assert entry is not None
         token = self._describe(token_id, entry.logprob)
         special = token_id in self._model.tokenizer.require_vocabulary().special_ids
-        piece = self._transcript.pieces[position]
         if piece or not special:  # so that the texts add up to `generated_text`
             token["text"], special = piece, False
         if entry.top:
@@ -203,5 +211,5 @@ class _Writer:
         return token | {"special": special, "skipped": False}
 
     def _describe(self, token_id: int, logprob: float | None) -> dict[str, Any]:
-        text = logprobs.token_text(self._model.tokenizer, token_id)
+        text = token_text(self._model.tokenizer, token_id)
         return {"id": token_id, "text": text, "logprob": logprob}

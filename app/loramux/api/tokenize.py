@@ -8,8 +8,7 @@ from pydantic import Field, StrictInt
 
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Call, takes
-from loramux.api.openai.bodies import Conversation, Message
-from loramux.api.openai.chat import encode_conversation
+from loramux.api.openai.chat_body import Message, TemplateFields
 from loramux.api.replies import json_response
 from loramux.errors import RequestError
 from loramux.gateway import limits
@@ -17,7 +16,7 @@ from loramux.gateway import limits
 routes = APIRouter()
 
 
-class TokenizeBody(Conversation):
+class TokenizeBody(TemplateFields):
     model: Reference | None = None
     prompt: str | None = None
     messages: Items[Message] = Field([], max_length=limits.MAX_MESSAGES)
@@ -40,7 +39,7 @@ async def tokenize(call: Call) -> Response:
     async with call.open(body.model) as model:
         backend = model.tokenizer.require_vocabulary().backend
         if body.prompt is None:
-            tokens = await encode_conversation(call.gateway, model, body, body.tools)
+            tokens = await call.gateway.encode_chat(model, body.conversation())
         else:
             add_special_tokens = body.add_special_tokens is not False
             tokens = await call.gateway.encode(model, body.prompt, add_special_tokens)

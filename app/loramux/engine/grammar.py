@@ -1,23 +1,30 @@
-"""Constrained output: which tokens a grammar allows next."""
+"""Structured output: which tokens a request's grammar allows next, by way of llguidance."""
 
 import hashlib
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 
 import llguidance
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from loramux.adapters.stored_files import local_folder
+from loramux.concurrency.stack import call_with_stack
 from loramux.engine.messages import Request
-from loramux.errors import RequestError
+from loramux.errors import ModelError, RequestError
+from loramux.models.auto_tokenizer import load_base_tokenizer
 from loramux.models.description import ModelDescription
 
 _TOKENIZER_FILE = "tokenizer.json"
 _MOST_VOCABULARIES = 8
+_MOST_GRAMMARS = 16
+_STACK_BYTES = 16 * 2**20
+"""Twice that of the trial in `text/grammar.py`, which every grammar has passed."""
 
 
 class Constraint:
@@ -54,7 +61,9 @@ class Constraint:
 
 
 class GrammarCompiler:
-    """Compiles off the engine's loop, so that a large schema delays only its own request.
+    """Compiles in threads, where llguidance releases the GIL, so that no step waits for it.
+
+    Recent grammars are kept, and each sequence gets a copy.
 
     Indexing a tokenizer's vocabulary holds the GIL, for 0.35 s at 49,000 tokens. So the base's is
     indexed at start-up, and adapters with the same tokenizer file share one index.
@@ -66,25 +75,27 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="loramux-grammar")
         self._lock = threading.Lock()
         self._digest = lru_cache(4096)(_digest_tokenizer)
+        self._first_matcher = lru_cache(_MOST_GRAMMARS)(_compile)
         self._vocabularies: dict[bytes | None, llguidance.LLTokenizer] = {}  # the oldest use first
-        with suppress(OSError, ValueError):  # told to the first request that has a grammar
+        # Only requests with a grammar need this to work, and they are told why it does not.
+        with suppress(OSError, ValueError, ModelError):
             self._find_vocabulary(self._base_folder)
 
     def start(self, request: Request) -> Constraint:
-        matcher = self._threads.submit(self._compile, request)
+        matcher = self._threads.submit(self._prepare, request)
         return Constraint(matcher, frozenset(request.params.stop_token_ids))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _compile(self, request: Request) -> llguidance.LLMatcher:
+    def _prepare(self, request: Request) -> llguidance.LLMatcher:
         assert request.grammar is not None
         location = request.adapter.location if request.adapter else self._base_folder
         try:
             vocabulary = self._find_vocabulary(location)
-            matcher = llguidance.LLMatcher(vocabulary, request.grammar, log_level=0)
+            matcher = self._first_matcher(vocabulary, request.grammar).deep_copy()
             matcher.consume_tokens(list(request.generated_token_ids))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ModelError) as error:
             raise RequestError(f"The grammar cannot be used with this model: {error}") from error
         _check(matcher)
         return matcher
@@ -96,12 +107,44 @@ class GrammarCompiler:
         with self._lock:
             vocabulary = self._vocabularies.pop(digest, None)
             if vocabulary is None:
-                text = _read_tokenizer(location).decode()
-                vocabulary = llguidance.LLTokenizer(text, eos_token=self._end_token_ids)
+                text = _read_tokenizer(location).decode("utf-8-sig") if digest else self._convert()
+                vocabulary = llguidance.LLTokenizer(_verbatim(text), eos_token=self._end_token_ids)
             self._vocabularies[digest] = vocabulary
             if len(self._vocabularies) > _MOST_VOCABULARIES:
                 del self._vocabularies[next(iter(self._vocabularies))]
         return vocabulary
+
+    def _convert(self) -> str:
+        """The tokenizer.json of a base that was saved in another form."""
+        loaded = load_base_tokenizer(Path(self._base_folder))
+        if loaded is None:
+            raise ValueError("it has no tokenizer")
+        return str(loaded.backend_tokenizer.to_str())
+
+
+def _compile(vocabulary: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    make = partial(llguidance.LLMatcher, vocabulary, grammar, log_level=0)
+    matcher = call_with_stack(_STACK_BYTES, make)
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # the first mask builds tables that the later ones use
+    return matcher
+
+
+def _verbatim(tokenizer: str) -> str:
+    """The tokenizer.json without the steps that change text, but for the spelling of a space.
+
+    llguidance tokenises the text that a grammar dictates. Were that normalised, or given a space in
+    front, the only token allowed would be one that breaks the grammar.
+    """
+    saved = orjson.loads(tokenizer)
+    normalizer, splitter = saved.get("normalizer") or {}, saved.get("pre_tokenizer") or {}
+    steps = normalizer.get("normalizers", [normalizer])
+    kept = [step for step in steps if step.get("pattern") == {"String": " "}]
+    saved["normalizer"] = {"type": "Sequence", "normalizers": kept}
+    for step in splitter.get("pretokenizers", [splitter]):
+        if step.get("type") == "ByteLevel":
+            step["add_prefix_space"] = False
+    return orjson.dumps(saved).decode()
 
 
 def _read_tokenizer(location: str) -> bytes:

@@ -12,8 +12,9 @@ import dataclasses
 import operator
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from loramux.adapters.registry.mender import mending
@@ -24,8 +25,11 @@ from loramux.errors import DeadlineError, RequestError, TooLargeError
 from loramux.gateway import limits
 from loramux.gateway.admin import Admin
 from loramux.gateway.generation import Generation, Job, Model
+from loramux.gateway.grammar_check import GrammarCheck
 from loramux.gateway.tokenizer_cache import TokenizerCache
 from loramux.router.router import Router
+from loramux.text.conversation import Conversation, render_prompt
+from loramux.text.sandbox import sandbox
 from loramux.text.tokenizer import Tokenizer
 from loramux.transport.engine_client import Connect, EngineClient
 from loramux.transport.router_client import RouterClient
@@ -56,6 +60,8 @@ class Gateway:
             tokenizer.vocabulary.prepare_token_bytes()
         self._tokenizers = TokenizerCache(tokenizer, self._tasks)
         self._renderers = ThreadPoolExecutor(MAX_PARALLEL_RENDERS, "templates")
+        self._grammars = GrammarCheck()
+        sandbox()  # it starts now, so that no request waits for that
         self._engines: dict[str, EngineClient] = {}
         self._router_client = RouterClient(router)
         self._tasks.spawn(self._router_client.run())
@@ -102,23 +108,18 @@ class Gateway:
             )
         return await asyncio.to_thread(model.tokenizer.encode, prompt, add_special_tokens)
 
-    async def encode_chat(
-        self,
-        model: Model,
-        messages: Sequence[Mapping[str, Any]],
-        variables: Mapping[str, Any],
-        continue_final_message: bool = False,
-    ) -> list[int]:
-        if "messages" in variables or "self" in variables:
-            raise RequestError("That name is reserved in a chat template", "chat_template_kwargs")
-        tokenizer = model.tokenizer
-        render = tokenizer.render_open_chat if continue_final_message else tokenizer.render_chat
-        threads = None if tokenizer.trusted_templates else self._renderers
-        loop = asyncio.get_running_loop()
-        text = await loop.run_in_executor(threads, lambda: render(messages, **variables))
-        return await self.encode(model, text, add_special_tokens=False)
+    async def encode_chat(self, model: Model, conversation: Conversation) -> list[int]:
+        return await self._encode_rendered(model, partial(render_prompt, conversation))
 
-    def generate(self, model: Model, job: Job) -> Generation:
+    async def encode_messages(
+        self, model: Model, messages: Sequence[Mapping[str, Any]]
+    ) -> list[int]:
+        """Messages that go to the chat template as they are, as in `LLM.chat`."""
+        return await self._encode_rendered(model, lambda tokenizer: tokenizer.render_chat(messages))
+
+    @contextlib.asynccontextmanager
+    async def generate(self, model: Model, job: Job) -> AsyncIterator[Generation]:
+        """Leaving the block aborts whatever still runs."""
         if job.grammar and job.params.min_tokens:
             raise RequestError(
                 "min_tokens cannot be honoured with response_format or a forced tool call, where "
@@ -128,7 +129,16 @@ class Gateway:
         for prompt in job.prompts:
             model.check_fits(prompt)
         job = _within_limit(job, model)
-        return Generation(model, job, self._router_client, self._engine, self.router.mend)
+        grammar = await self._grammars.write(job.grammar) if job.grammar else None
+        mend = self.router.mend
+        generation = Generation(model, job, grammar, self._router_client, self._engine, mend)
+        async with generation:
+            yield generation
+
+    async def _encode_rendered(self, model: Model, render: Callable[[Tokenizer], str]) -> list[int]:
+        threads = None if model.tokenizer.trusted_templates else self._renderers
+        text = await asyncio.get_running_loop().run_in_executor(threads, render, model.tokenizer)
+        return await self.encode(model, text, add_special_tokens=False)
 
     def _engine(self, replica: str) -> EngineClient:
         if replica not in self._engines:

@@ -1,4 +1,7 @@
-"""The sequences of one request, from their tickets to their last tokens, across any failovers."""
+"""One request's sequences, each from its place in the router's queue to its last token.
+
+A sequence whose replica dies continues on another, from the tokens that it already has.
+"""
 
 import asyncio
 import logging
@@ -6,17 +9,18 @@ import secrets
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from loramux.adapters.registry.mender import Mend, mending
 from loramux.engine.messages import Output, Request
 from loramux.errors import DeadlineError, RequestError, UnavailableError
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
+from loramux.text.grammar import Grammar
 from loramux.text.tokenizer import Tokenizer
-from loramux.text.transcript import Transcript
+from loramux.text.transcript import TextOptions, Transcript
 from loramux.transport.engine_client import EngineClient, ReplicaLostError
 from loramux.transport.messages import Lease, Ticket, Usage
 from loramux.transport.router_client import RouterClient
@@ -38,12 +42,19 @@ class Job:
     prompts: list[list[int]]
     params: SamplingParams
     n: int = 1
-    grammar: str | None = None
+    grammar: Grammar | None = None
     cache_salt: str = ""
     deadline_s: float | None = None
     """Seconds from the request's arrival within which each first token must come."""
-    skip_special_tokens: bool = True
-    keep_stop_string: bool = False
+    text: TextOptions = field(default_factory=TextOptions)
+
+
+class TokenCounts(NamedTuple):
+    """What a request is charged for. A prompt counts once, however many sequences continue it."""
+
+    prompt: int
+    cached: int
+    completion: int
 
 
 @dataclass(frozen=True)
@@ -79,12 +90,13 @@ class Generation:
         self,
         model: Model,
         job: Job,
+        grammar: str | None,
         router: RouterClient,
         engine: Callable[[str], EngineClient],
         mend: Mend,
     ) -> None:
-        self._model, self._job, self._router, self._engine = model, job, router, engine
-        self._mend = mend
+        self.model, self.job = model, job
+        self._grammar, self._router, self._engine, self._mend = grammar, router, engine, mend
         self._params = model.tokenizer.add_stop_tokens(job.params)
         self._prompts = [prompt for prompt in job.prompts for _ in range(job.n)]
         # Drawn here, not in the engine, so that another replica continues with the same noise.
@@ -94,16 +106,10 @@ class Generation:
             for sample in range(job.n)
         ]
         self.transcripts = [
-            Transcript(
-                model.tokenizer,
-                job.params,
-                len(prompt),
-                model.version,
-                job.skip_special_tokens,
-                job.keep_stop_string,
-            )
+            Transcript(model.tokenizer, job.params, len(prompt), model.version, job.text)
             for prompt in self._prompts
         ]
+        self._charged_prompts: set[int] = set()
         self._changed: dict[int, None] = {}
         self._wake = asyncio.Event()
         self._error: Exception | None = None
@@ -136,6 +142,13 @@ class Generation:
             if self._error:
                 raise self._error
 
+    def count_tokens(self) -> TokenCounts:
+        return TokenCounts(
+            prompt=sum(map(len, self.job.prompts)),
+            cached=sum(each.num_cached_tokens for each in self.transcripts[:: self.job.n]),
+            completion=sum(len(each.token_ids) for each in self.transcripts),
+        )
+
     async def _run(self, index: int) -> None:
         try:
             await self._generate(index)
@@ -146,8 +159,8 @@ class Generation:
                 task.cancel()
 
     async def _generate(self, index: int) -> None:
-        deadline_s = self._job.deadline_s
-        left_s = deadline_s and deadline_s - (time.monotonic() - self._model.arrived_at)
+        deadline_s = self.job.deadline_s
+        left_s = deadline_s and deadline_s - (time.monotonic() - self.model.arrived_at)
         num_deaths = 0
         try:
             async with asyncio.timeout(left_s) as deadline:
@@ -156,7 +169,7 @@ class Generation:
                         run = partial(self._attempt, index, attempt, left_s, deadline)
                         return await mending(self._mend, run)
                     except ReplicaLostError as lost:
-                        _log.warning("Request %s lost replica %s", self._model.request_id, lost)
+                        _log.warning("Request %s lost replica %s", self.model.request_id, lost)
                         num_deaths += lost.had_request
                     if num_deaths == MAX_DEATHS:
                         raise UnavailableError(f"{num_deaths} replicas died under this request")
@@ -168,7 +181,7 @@ class Generation:
     async def _attempt(
         self, index: int, attempt: int, left_s: float | None, deadline: asyncio.Timeout
     ) -> None:
-        transcript, lease = self.transcripts[index], self._model.lease
+        transcript, lease = self.transcripts[index], self.model.lease
         request = Request(
             id=self._router.new_id(),
             prompt_token_ids=self._prompts[index],
@@ -176,8 +189,8 @@ class Generation:
             adapter=lease.adapter,
             generated_token_ids=tuple(transcript.token_ids),
             tenant=lease.tenant,
-            cache_salt=self._job.cache_salt,
-            grammar=self._job.grammar,
+            cache_salt=self.job.cache_salt,
+            grammar=self._grammar,
         )
         first_output_at: float | None = None
 
@@ -193,7 +206,9 @@ class Generation:
             return transcript.finish_reason is not None
 
         # Limits judge a request's first ticket only, or a large request might never get in whole.
-        ticket, usage = _ticket(request, left_s, admitted=bool(index or attempt)), Usage()
+        admitted = bool(index or attempt)
+        pays_prompt = index % self.job.n == 0 and index // self.job.n not in self._charged_prompts
+        ticket, usage = _ticket(request, left_s, admitted, pays_prompt), Usage()
         async with self._router.grant(ticket, usage) as replica:
             try:
                 await self._engine(replica).generate(request, receive)
@@ -201,29 +216,37 @@ class Generation:
                 usage.replica_lost = True
                 raise
             except asyncio.CancelledError:
-                if not request.generated_token_ids:  # or prefills that are cut short would be free
-                    usage.prompt_tokens = len(request.prompt_token_ids)
+                self._charge_prompt(index, usage)  # or prefills that are cut short would be free
                 raise
             finally:
                 if first_output_at is not None:
+                    self._charge_prompt(index, usage)
                     self._measure(usage, request, transcript, first_output_at)
+
+    def _charge_prompt(self, index: int, usage: Usage) -> None:
+        """Of all the attempts at all of a prompt's sequences, the first to end pays for it."""
+        if (number := index // self.job.n) not in self._charged_prompts:
+            self._charged_prompts.add(number)
+            usage.prompt_tokens = len(self._prompts[index])
 
     def _measure(
         self, usage: Usage, request: Request, transcript: Transcript, first_output_at: float
     ) -> None:
         usage.generated_tokens = len(transcript.token_ids) - len(request.generated_token_ids)
         if not request.generated_token_ids:
-            usage.prompt_tokens = len(request.prompt_token_ids)
-            usage.first_token_s = first_output_at - self._model.arrived_at
+            usage.first_token_s = first_output_at - self.model.arrived_at
         if usage.generated_tokens > 1:
             decoding_s = time.monotonic() - first_output_at
             usage.mean_token_gap_s = decoding_s / (usage.generated_tokens - 1)
 
 
-def _ticket(request: Request, deadline_s: float | None, admitted: bool) -> Ticket:
+def _ticket(
+    request: Request, deadline_s: float | None, admitted: bool, pays_prompt: bool
+) -> Ticket:
     prompt, max_tokens = request.prompt_token_ids, request.params.max_tokens
     version = request.adapter.version if request.adapter else None
-    expected_output = EXPECTED_OUTPUT_TOKENS if max_tokens is None else max_tokens
+    expected_tokens = EXPECTED_OUTPUT_TOKENS if max_tokens is None else max_tokens
+    expected_tokens = min(expected_tokens, EXPECTED_OUTPUT_TOKENS) + len(prompt) * pays_prompt
 
     # Python hashes strings differently in each process, but not integers.
     scope = zlib.crc32(repr((request.tenant, request.cache_salt, version)).encode())
@@ -235,7 +258,7 @@ def _ticket(request: Request, deadline_s: float | None, admitted: bool) -> Ticke
         id=request.id,
         tenant=request.tenant,
         version=version,
-        expected_tokens=len(prompt) + min(expected_output, EXPECTED_OUTPUT_TOKENS),
+        expected_tokens=expected_tokens,
         prefix_keys=tuple(prefix_keys),
         deadline_s=deadline_s,
         admitted=admitted,

@@ -20,7 +20,5 @@ MAX_MESSAGES = 16_384
 MAX_STOP_TOKENS = 1024
 MAX_BIASED_TOKENS = 65_536
 MAX_TOOLS = 512
-MAX_SCHEMA_BYTES = 2**20
-"""Of a response format, or of all the tools that a forced call chooses among."""
 MAX_UPLOADED_FILES = 64
 MAX_PAGE_SIZE = 1000

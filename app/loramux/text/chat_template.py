@@ -1,19 +1,13 @@
-"""Chat templates, rendered as transformers renders them.
+"""Chat templates, rendered as transformers' `apply_chat_template` renders them.
 
 Jinja's sandbox keeps a template away from Python's objects, but not from looping for ever or
 filling the memory. The base model's template is the operator's choice and runs in this process.
-An adapter's is anybody's, so it runs in a child process with limits on time and memory. That child
-is this file run as a script, which is why it imports nothing from loramux.
+An adapter's is anybody's, so it runs in a child process with limits on time and memory.
 """
 
-import contextlib
 import functools
 import json
-import resource
-import selectors
-import signal
-import subprocess
-import sys
+import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -22,57 +16,109 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from loramux.concurrency.fork_server import ChildDiedError
+from loramux.concurrency.limits import Limits
+from loramux.text.messages import (
+    Message,
+    append_text,
+    fill_message,
+    fill_tool,
+    join_parts,
+    part_texts,
+)
+from loramux.text.sandbox import MEMORY_LIMIT_BYTES, sandbox
+
 TIME_LIMIT_S = 5.0
-MEMORY_LIMIT_BYTES = 2**30
 MAX_RENDERED_CHARACTERS = 2**25
 
-_idle_children: list[subprocess.Popen[bytes]] = []
+Variables = Mapping[str, Any]
 
 
-def render(template: str, variables: Mapping[str, Any]) -> str:
-    """Render a trusted template. Raises `jinja2.TemplateError` with the cause."""
-    try:
-        return _compile(template).render(variables)
-    except jinja2.TemplateError:
-        raise
-    except Exception as error:  # a template can raise whatever Python's operators can
-        raise jinja2.TemplateError(f"{type(error).__name__}: {error}") from None
+def render(template: str, messages: list[Message], variables: Variables, continued: bool) -> str:
+    """Render a trusted template. Raises `jinja2.TemplateError` with the cause.
+
+    With `continued`, the text stops at the end of the last message, for the model to go on from.
+    """
+    if not continued:
+        return _render_parts(template, messages, variables)
+    # Where the space after the mark is lost, the template trims, so it would trim the message too.
+    mark = uuid.uuid4().hex
+    marked = [*messages[:-1], append_text(messages[-1], f"{mark} ")]
+    text, found, rest = _render_parts(template, marked, variables).rpartition(mark)
+    if not found:
+        _refuse("it leaves out the last message, which is to be continued")
+    return text if rest.startswith(" ") else text.rstrip()
 
 
 def render_untrusted(
-    template: str, variables: Mapping[str, Any], time_limit_s: float = TIME_LIMIT_S
+    template: str, messages: list[Message], variables: Variables, continued: bool
 ) -> str:
     """Like `render`, in a child process that is killed at the time limit."""
-    question = json.dumps([template, variables]).encode() + b"\n"
-    child = _take_child()
-    assert child.stdin and child.stdout
+    limits = Limits(wall_s=TIME_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES)
+    call = functools.partial(_render_briefly, template, messages, variables, continued)
     try:
-        child.stdin.write(question)
-        child.stdin.flush()
-        with selectors.DefaultSelector() as selector:
-            selector.register(child.stdout, selectors.EVENT_READ)
-            if not selector.select(time_limit_s):
-                raise TimeoutError
-        text, failure = json.loads(child.stdout.readline())
-    except (OSError, ValueError):
-        child.kill()
-        child.communicate()
-        raise jinja2.TemplateError(
-            f"it passed its limit of {time_limit_s:g} s or {MEMORY_LIMIT_BYTES >> 20} MiB"
-        ) from None
-    _idle_children.append(child)
-    if failure is not None:
-        raise jinja2.TemplateError(failure)
-    return str(text)
+        return sandbox().call(limits.apply, call)
+    except ChildDiedError:
+        _refuse(f"it passed its limit of {TIME_LIMIT_S:g} s or {MEMORY_LIMIT_BYTES >> 20} MiB")
 
 
-def _take_child() -> subprocess.Popen[bytes]:
-    with contextlib.suppress(IndexError):
-        while (child := _idle_children.pop()).poll() is not None:
-            child.communicate()  # it was killed while idle; this closes its pipes
-        return child
-    command = [sys.executable, "-P", __file__]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def _render_briefly(
+    template: str, messages: list[Message], variables: Variables, continued: bool
+) -> str:
+    text = render(template, messages, variables, continued)
+    if len(text) > MAX_RENDERED_CHARACTERS:
+        _refuse(f"it wrote more than {MAX_RENDERED_CHARACTERS} characters")
+    return text
+
+
+def _render_parts(template: str, messages: list[Message], variables: Variables) -> str:
+    """Content in text parts stays so in the roles where the template reads parts.
+
+    Elsewhere the parts are joined: the template would fail, print the list, or print nothing.
+    """
+    roles = {str(each.get("role")) for each in messages if part_texts(each) is not None}
+    read = {role for role in roles if _reads_parts(template, messages, variables, role)}
+    sent = [each if str(each.get("role")) in read else join_parts(each) for each in messages]
+    return _render_fields(template, sent, variables)
+
+
+def _reads_parts(template: str, messages: list[Message], variables: Variables, role: str) -> bool:
+    """Try a part with one field too many: its text must come out, and that field must not."""
+    text, field = uuid.uuid4().hex, uuid.uuid4().hex
+    probe = {"content": [{"type": "text", "text": text, field: ""}]}
+    probed = [
+        each | probe
+        if each.get("role") == role and part_texts(each) is not None
+        else join_parts(each)
+        for each in messages
+    ]
+    try:
+        rendered = _render_fields(template, probed, variables)
+    except jinja2.TemplateError:
+        return False
+    return text in rendered and field not in rendered
+
+
+def _render_fields(template: str, messages: list[Message], variables: Variables) -> str:
+    """Optional fields stay absent, unless the template cannot do without them."""
+    try:
+        return _run(template, {**variables, "messages": messages})
+    except jinja2.TemplateError:
+        filled = {**variables, "messages": [fill_message(each) for each in messages]}
+        if isinstance(tools := variables.get("tools"), list):
+            filled["tools"] = [fill_tool(each) for each in tools]
+        if filled == {**variables, "messages": messages}:
+            raise
+        return _run(template, filled)
+
+
+def _run(template: str, variables: Variables) -> str:
+    try:
+        return _compile(template).render(variables)
+    except jinja2.TemplateError as error:
+        _refuse(str(error))  # its subclasses do not all survive the way back from the child
+    except Exception as error:  # a template can raise whatever Python's operators can
+        _refuse(f"{type(error).__name__}: {error}")
 
 
 class _GenerationBlock(Extension):
@@ -93,33 +139,16 @@ def _compile(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment.from_string(template)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any
+) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _answer_parent() -> None:
-    if sys.platform == "linux":  # macOS refuses the limit
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_REAL, 2 * TIME_LIMIT_S)  # in case the parent dies meanwhile
-        try:
-            text = render(*json.loads(line))
-            if len(text) > MAX_RENDERED_CHARACTERS:
-                _refuse(f"it wrote more than {MAX_RENDERED_CHARACTERS} characters")
-            answer = [text, None]
-        except jinja2.TemplateError as error:
-            answer = [None, str(error)]
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    _answer_parent()
+    raise jinja2.TemplateError(message) from None

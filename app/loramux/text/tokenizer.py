@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import uuid
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+import tokenizers
 
-from loramux.adapters.stored_files import local_folder
-from loramux.errors import AdapterError, ModelError, RequestError
+from loramux.adapters.files import TOKENIZER_FILES
+from loramux.errors import AdapterError, RequestError
+from loramux.models.auto_tokenizer import load_base_tokenizer
 from loramux.sampling import SamplingParams
 from loramux.text import chat_template
-from loramux.text.vocabulary import AdapterVocabularies, Vocabulary, blaming_the_tokenizer
+from loramux.text.adapter_tokenizer import (
+    AdapterTokenizerFiles,
+    AdapterVocabularies,
+    OwnVocabulary,
+    name_templates,
+)
+from loramux.text.messages import read_messages
+from loramux.text.vocabulary import Vocabulary, blaming_the_tokenizer
 
 if TYPE_CHECKING:
     from loramux.models.description import ModelDescription
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_OVERLAID_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,83 +43,99 @@ class Tokenizer:
     """Chat templates by name: `default`, and perhaps `tool_use`."""
     special_tokens: Mapping[str, str]
     stop_token_ids: frozenset[int]
-    """The base model's, which the engine knows too."""
-    adapter_stop_token_ids: frozenset[int] = frozenset()
+    """Those of the base model's generation config, which the engine knows too."""
+    extra_stop_token_ids: frozenset[int] = frozenset()
+    """The tokenizer's end token and an adapter's stop tokens, which each request must name."""
     trusted_templates: bool = True
+    control_tokens: tuple[str, ...] = ()
+    """With `sanitize_control_tokens`, the tokens that only the template may write."""
     _shared: AdapterVocabularies = field(default_factory=AdapterVocabularies, repr=False)
+    _own: OwnVocabulary | None = field(default=None, repr=False)  # keeps it shared
 
     @classmethod
     def load(cls, description: ModelDescription) -> Tokenizer:
         """Read the base model's tokenizer. Raises `ModelError`."""
         folder, stop_token_ids = description.folder, description.stop_token_ids
-        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        loaded = load_base_tokenizer(folder)
+        if loaded is None:
+            _log.warning("%s has no tokenizer, so it takes token ids and gives no text", folder)
             return cls(None, {}, {}, stop_token_ids)
-
-        from transformers import AutoTokenizer  # slow to import
-
-        try:
-            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            vocabulary = Vocabulary(loaded.backend_tokenizer)
-        except Exception as error:
-            raise ModelError(f"The tokenizer in {folder} cannot be read: {error}") from None
-        templates = _name_templates(loaded.chat_template)
-        special_tokens = dict(loaded.special_tokens_map)
-        shared = AdapterVocabularies(vocabulary, folder / "tokenizer.json")
-        return cls(vocabulary, templates, special_tokens, stop_token_ids, _shared=shared)
+        vocabulary = Vocabulary(loaded.backend_tokenizer)
+        templates = name_templates(loaded.chat_template)
+        # A chat fine-tune often keeps its base's generation config, which lacks its end of turn.
+        end = loaded.eos_token_id
+        ends = {end} if end is not None and end < description.spec.vocab_size else set()
+        return cls(
+            vocabulary,
+            templates,
+            dict(loaded.special_tokens_map),
+            stop_token_ids,
+            extra_stop_token_ids=frozenset(ends - stop_token_ids),
+            control_tokens=_find_control_tokens(loaded.init_kwargs, vocabulary, templates),
+            _shared=AdapterVocabularies(vocabulary, folder),
+        )
 
     def for_adapter(self, location: str) -> Tokenizer:
         """Lay over this tokenizer whatever an adapter's folder or URL holds of one.
 
         This reads files, so keep the result for each version. Raises `AdapterError`.
         """
-        try:
-            with local_folder(location, _OVERLAID_FILES) as folder:
-                paths = [path for path in folder.iterdir() if path.name in _OVERLAID_FILES]
-                files = {path.name: path.read_bytes() for path in paths}
-        except OSError as error:
-            raise AdapterError(f"The adapter's tokenizer files cannot be read: {error}") from None
+        files = AdapterTokenizerFiles(location)
         with blaming_the_tokenizer():
-            return self._overlay(files) if files else self
+            return self._overlay(files) if files.contents else self
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        backend = self.require_vocabulary().backend
-        with blaming_the_tokenizer():
-            try:
-                # Unlike `encode`, the batch form releases the GIL.
-                encodings = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            except (TypeError, UnicodeError):
-                raise RequestError("The text is not valid Unicode", "prompt") from None
-        token_ids: list[int] = encodings[0].ids
+        # Unlike `encode`, the batch forms release the GIL.
+        encode = self.require_vocabulary().backend.encode_batch_fast
+        token_ids: list[int] = _encode(encode, text, add_special_tokens).ids
         return token_ids
 
+    def locate_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode(text)` begins, in characters. An added BOS has no width."""
+        vocabulary = self.require_vocabulary()
+        encoding = _encode(vocabulary.backend.encode_batch, text, add_special_tokens)
+        offsets, reached = [], 0
+        tokens = zip(encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True)
+        for token_id, (start, end), is_added in tokens:
+            # Spans overlap after a prefix space and inside a character, and may omit spaces.
+            is_inside = start < reached and vocabulary.continues_character(token_id)
+            is_trimmed = start > reached and text[reached:start].isspace()
+            offsets.append(reached if is_added or is_inside or is_trimmed else start)
+            reached = max(reached, end)
+        return offsets
+
     def decode(self, token_ids: Sequence[int]) -> str:
-        """The text of `token_ids`, special tokens included."""
-        backend = self.require_vocabulary().backend
-        with blaming_the_tokenizer():
-            return str(backend.decode(token_ids, skip_special_tokens=False))
+        return self.require_vocabulary().decode(token_ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """Apply the chat template. `variables`, such as `tools`, are passed on to it."""
         return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        template = self.choose_template(with_tools=bool(variables.get("tools")))
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        variables = {**self.special_tokens, **defaults, **variables, "messages": list(messages)}
+    def render_chat(
+        self,
+        messages: Sequence[Any],
+        /,
+        *,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str:
+        """The text that transformers' `apply_chat_template` gives, by default for a reply."""
+        template = self.choose_template(with_tools=variables.get("tools") is not None)
+        read = read_messages(messages)
+        self._refuse_control_tokens([read, variables])
+        defaults = {"add_generation_prompt": not continue_final_message}
+        variables = {
+            **self.special_tokens,
+            "tools": None,
+            "documents": None,
+            **defaults,
+            **variables,
+        }
         render = chat_template.render if self.trusted_templates else chat_template.render_untrusted
         try:
-            return render(template, variables)
+            return render(template, read, variables, continue_final_message)
         except jinja2.TemplateError as error:
             raise RequestError(f"The chat template failed: {error}", "messages") from None
-
-    def render_open_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """Render up to the end of the last message's text, for the model to continue it."""
-        mark = uuid.uuid4().hex
-        last = {**messages[-1], "content": f"{messages[-1]['content']}{mark}"}
-        text, found, _ = self.render_chat([*messages[:-1], last], **variables).partition(mark)
-        if not found:
-            raise RequestError("The chat template leaves out the last message", "messages")
-        return text
 
     def choose_template(self, with_tools: bool) -> str:
         name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
@@ -127,12 +144,12 @@ class Tokenizer:
         return self.templates[name]
 
     def add_stop_tokens(self, params: SamplingParams) -> SamplingParams:
-        """Return `params` as the engine needs them: it knows the base's stop tokens only."""
+        """Return `params` as the engine needs them: it knows only `stop_token_ids`."""
         if params.stop:
             self.require_vocabulary()
-        if params.ignore_eos or not self.adapter_stop_token_ids:
+        if params.ignore_eos or not self.extra_stop_token_ids:
             return params
-        stop_token_ids = tuple(self.adapter_stop_token_ids.union(params.stop_token_ids))
+        stop_token_ids = tuple(self.extra_stop_token_ids.union(params.stop_token_ids))
         return params.model_copy(update={"stop_token_ids": stop_token_ids})
 
     def require_vocabulary(self) -> Vocabulary:
@@ -140,63 +157,79 @@ class Tokenizer:
             raise RequestError("This model has no tokenizer, so it deals in token ids only")
         return self.vocabulary
 
-    def _overlay(self, files: dict[str, bytes]) -> Tokenizer:
-        def read_object(name: str) -> dict[str, Any]:
-            with blaming_the_tokenizer(name):
-                return {**json.loads(files.get(name, b"{}"))}
+    def _refuse_control_tokens(self, inputs: object) -> None:
+        """transformers spells such a token out as plain text. Encoding it would be a forgery."""
+        text = json.dumps(inputs, ensure_ascii=False, default=str) if self.control_tokens else ""
+        for token in self.control_tokens:
+            if json.dumps(token, ensure_ascii=False)[1:-1] in text:
+                raise RequestError(
+                    f"The chat holds the control token {token!r}, and this model's tokenizer sets "
+                    "sanitize_control_tokens, so only its template may write that",
+                    "messages",
+                )
 
-        config = read_object("tokenizer_config.json")
-        vocabulary = self.vocabulary
-        if "tokenizer.json" in files:
-            with blaming_the_tokenizer("tokenizer.json"):
-                vocabulary = self._shared.read(files["tokenizer.json"])
-        elif vocabulary:
-            added = read_object("added_tokens.json")
-            listed = config.get("added_tokens_decoder") or {}
-            added |= {token["content"]: int(token_id) for token_id, token in listed.items()}
-            for token, token_id in added.items():
+    def _overlay(self, files: AdapterTokenizerFiles) -> Tokenizer:
+        own, templates = self._shared.read(files), files.templates()
+        vocabulary = own.vocabulary if own else self.vocabulary
+        special_tokens = own.special_tokens if own else files.special_tokens()
+        if vocabulary and not own:
+            for token, token_id in files.added_tokens().items():
                 if vocabulary.backend.token_to_id(token) != token_id:
                     raise ValueError(f"they add the token {token!r} but lack a tokenizer.json")
 
-        templates = _name_templates(config.get("chat_template"))
-        if "chat_template.jinja" in files:
-            with blaming_the_tokenizer("chat_template.jinja"):
-                templates["default"] = files["chat_template.jinja"].decode("utf-8-sig")
-                if not templates["default"].strip():
-                    raise ValueError("it is empty")
-        special_tokens = {
-            name: saved if isinstance(saved, str) else saved["content"]
-            for name in _SPECIAL_TOKENS
-            if (saved := config.get(name))
-        }
-
-        stop = read_object("generation_config.json").get("eos_token_id")
-        stop_token_ids = {stop} if isinstance(stop, int) else set(map(int, stop or []))
+        stop_token_ids = files.stop_token_ids() | self.extra_stop_token_ids
         end = special_tokens.get("eos_token")
-        if vocabulary and end and (end_id := vocabulary.backend.token_to_id(end)) is not None:
-            stop_token_ids.add(end_id)
+        if vocabulary and end and (not own or end in own.saved_tokens):
+            end_id = vocabulary.backend.token_to_id(end)
+            stop_token_ids |= set() if end_id is None else {end_id}
+        if not (own and templates and files.is_whole):
+            special_tokens = {**self.special_tokens, **special_tokens}
+        templates = templates or dict(self.templates)
+        control_tokens = self.control_tokens
+        if vocabulary and (files.is_whole or "sanitize_control_tokens" in files.config):
+            control_tokens = _find_control_tokens(files.config, vocabulary, templates)
         return dataclasses.replace(
             self,
             vocabulary=vocabulary,
-            templates=templates or self.templates,
-            special_tokens={**self.special_tokens, **special_tokens},
-            adapter_stop_token_ids=frozenset(stop_token_ids - self.stop_token_ids),
-            trusted_templates=not templates or templates == self.templates,
+            templates=templates,
+            special_tokens=special_tokens,
+            extra_stop_token_ids=frozenset(stop_token_ids - self.stop_token_ids),
+            trusted_templates=templates == self.templates,
+            control_tokens=control_tokens,
+            _own=own,
         )
 
 
 def vet_tokenizer_files(base: Callable[[], Tokenizer], folder: Path, vocab_size: int) -> None:
     """Refuse files that would fail every request. `base` is called only if there are any."""
-    if any((folder / name).exists() for name in _OVERLAID_FILES):
-        for token_id in base().for_adapter(str(folder)).adapter_stop_token_ids:
+    if any((folder / name).exists() for name in TOKENIZER_FILES):
+        for token_id in base().for_adapter(str(folder)).extra_stop_token_ids:
             if token_id >= vocab_size:
                 message = f"Its stop token {token_id} is outside its vocabulary of {vocab_size}"
                 raise AdapterError(message)
 
 
-def _name_templates(saved: str | Mapping[str, str] | list[dict[str, str]] | None) -> dict[str, str]:
-    if isinstance(saved, str):
-        return {"default": saved}
-    if isinstance(saved, list):
-        return {entry["name"]: entry["template"] for entry in saved}
-    return dict(saved or {})
+def _encode(
+    encode_batch: Callable[..., list[tokenizers.Encoding]], text: str, add_special_tokens: bool
+) -> tokenizers.Encoding:
+    with blaming_the_tokenizer():
+        try:
+            return encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        except (TypeError, UnicodeError):
+            raise RequestError("The text is not valid Unicode", "prompt") from None
+
+
+def _find_control_tokens(
+    config: Mapping[str, Any], vocabulary: Vocabulary, templates: Mapping[str, str]
+) -> tuple[str, ...]:
+    """The special tokens, and the added ones that the config lists or else a template holds."""
+    if not config.get("sanitize_control_tokens"):
+        return ()
+    listed = config.get("chat_control_tokens")
+    if listed is None:
+        listed = "".join(templates.values())
+    return tuple(
+        token.content
+        for token in vocabulary.backend.get_added_tokens_decoder().values()
+        if token.special or (token.content in listed and not token.content.isspace())
+    )

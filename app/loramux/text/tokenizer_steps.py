@@ -6,7 +6,8 @@ steps in another form, so whatever goes beyond that is refused before any of it 
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 MAX_STEPS = 8
@@ -42,6 +43,21 @@ def check_steps(saved: Saved, trusted: Sequence[Saved]) -> None:
             inserted = step.get("content") or step.get("prepend") or ""
             if len(inserted) > 1 or len(json.dumps(step)) > MAX_STEP_CHARACTERS:
                 raise ValueError(f"its {stage} has a {step['type']} step that can add much text")
+
+
+def check_tokens(tokens: Iterable[str]) -> None:
+    if max(map(len, tokens)) > MAX_TOKEN_CHARACTERS:
+        raise ValueError(f"a token is longer than {MAX_TOKEN_CHARACTERS} characters")
+
+
+def check_sentencepiece(path: Path) -> None:
+    """The same for a tokenizer.model, before transformers derives its merges and steps."""
+    from transformers.convert_slow_tokenizer import SentencePieceExtractor  # slow to import
+
+    model = SentencePieceExtractor(str(path)).proto
+    check_tokens(piece.piece for piece in model.pieces)
+    if model.normalizer_spec.precompiled_charsmap:
+        raise ValueError("it has a table of replacements, which can add much text")
 
 
 def _flatten(step: Saved | None, key: str) -> Iterator[Saved]:

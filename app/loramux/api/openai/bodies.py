@@ -1,24 +1,21 @@
-"""The bodies of OpenAI's two generation routes. A field that is not here gets a 400."""
+"""The fields that OpenAI's generation routes share. A field that a body lacks gets a 400."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
-    StrictInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
 from loramux.api.body import Body, Items, Reference, StopStrings, check_count
 from loramux.gateway import limits
+from loramux.gateway.generation import Job
 from loramux.sampling import MAX_LOGPROBS, SamplingParams
+from loramux.text.grammar import Grammar, Schema
+from loramux.text.transcript import TextOptions
 
-_Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class StreamOptions(Body):
@@ -91,6 +88,37 @@ class GenerationBody(Body):
         check_count(biases, limits.MAX_BIASED_TOKENS)
         return biases
 
+    @property
+    def response_schema(self) -> Schema | None:
+        if self.response_format is None or self.response_format.type == "text":
+            return None
+        given = self.response_format.json_schema
+        return given.content if given else {"type": "object"}
+
+    @property
+    def text_options(self) -> TextOptions:
+        return TextOptions(
+            skip_special_tokens=self.skip_special_tokens,
+            keep_stop_string=self.include_stop_str_in_output,
+        )
+
+    def job(
+        self,
+        prompts: list[list[int]],
+        params: SamplingParams,
+        grammar: Grammar | None,
+        text: TextOptions,
+    ) -> Job:
+        return Job(
+            prompts=prompts,
+            params=params,
+            n=self.n,
+            grammar=grammar,
+            cache_salt=self.cache_salt,
+            deadline_s=self.deadline_s,
+            text=text,
+        )
+
     def sampling_params(self, **overrides: int | None) -> SamplingParams:
         given = {name: getattr(self, name, None) for name in SamplingParams.model_fields}
         values = given | overrides
@@ -99,115 +127,3 @@ class GenerationBody(Body):
         return SamplingParams(
             **{name: value for name, value in values.items() if value is not None}
         )
-
-
-class CompletionBody(GenerationBody):
-    prompt: Items[StrictInt] | str | Items[str] | Items[Items[StrictInt]]
-    max_tokens: int | None = 16
-    echo: bool = False
-    logprobs: _Count | None = None
-    add_special_tokens: bool = True
-    best_of: int | None = None
-    suffix: Literal[""] = ""
-
-    @property
-    def prompts(self) -> list[Any]:
-        """Each is text or token ids."""
-        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if single else list(self.prompt)
-
-    @field_validator("prompt", mode="wrap")
-    @classmethod
-    def _explain_prompt(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        try:
-            return validate(value)
-        except ValidationError:
-            raise ValueError("must be text, token ids, or a list of one of those") from None
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if self.best_of not in (None, self.n):
-            raise ValueError("best_of is not supported, unless it equals n")
-        if len(self.prompts) * self.n > limits.MAX_SEQUENCES:
-            raise ValueError(f"A request has at most {limits.MAX_SEQUENCES} prompts times n")
-        return self
-
-
-class CalledFunction(BaseModel):
-    name: str
-    arguments: Any = {}
-
-    @field_validator("arguments")
-    @classmethod
-    def _parse(cls, value: object) -> object:
-        """OpenAI sends JSON text, and chat templates want the object."""
-        try:
-            return json.loads(value or "{}") if isinstance(value, str) else value
-        except RecursionError:
-            raise ValueError("nested too deeply") from None
-
-
-class ToolCall(BaseModel):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Body):
-    # Clients send back whole replies, with fields of their own that no template reads.
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[dict[str, Any]] = ""
-    tool_calls: Items[ToolCall] = []
-
-    @field_validator("content")
-    @classmethod
-    def _join_parts(cls, content: str | list[dict[str, Any]]) -> str:
-        if isinstance(content, str):
-            return content
-        for part in content:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f"only text parts are supported, not {part.get('type')!r:.100}")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, Any]:
-        fields = self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
-        return fields | {"role": "system" if self.role == "developer" else self.role}
-
-
-class Function(Body):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
-    description: str | None = None
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
-    strict: bool | None = None
-
-
-class Tool(Body):
-    type: Literal["function"]
-    function: Function
-
-
-class Conversation(Body):
-    """The fields that go into a chat template."""
-
-    messages: Items[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
-    tools: Items[Tool] = Field([], max_length=limits.MAX_TOOLS)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-
-
-class ChatBody(GenerationBody, Conversation):
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: _Count = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    modalities: Items[Literal["text"]] = []
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return self

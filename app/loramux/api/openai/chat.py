@@ -1,22 +1,19 @@
-"""`POST /v1/chat/completions`."""
+"""`POST /v1/chat/completions`. `_chat` is the whole way from a body to its reply."""
 
-import dataclasses
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from loramux.api.caller import Call, Caller, takes
 from loramux.api.openai import logprobs
-from loramux.api.openai.bodies import ChatBody, Conversation, Tool
-from loramux.api.openai.choices import Kind, answer, make_job
+from loramux.api.openai.chat_body import ChatBody
+from loramux.api.openai.choices import Kind, write_reply
 from loramux.api.replies import GeneratedResponse
-from loramux.api.tools import CallReader, ToolUse, plan_tool_use, template_inputs
-from loramux.gateway.gateway import Gateway
-from loramux.gateway.generation import Model
 from loramux.results import Completion
+from loramux.text.conversation import plan_reply
 from loramux.text.tokenizer import Tokenizer
+from loramux.text.tool_calls import CallReader, ToolUse
 
 routes = APIRouter()
 
@@ -29,31 +26,17 @@ async def create_chat_completion(call: Call) -> Response:
     return GeneratedResponse(_chat(call, body), body.stream)
 
 
-async def encode_conversation(
-    gateway: Gateway, model: Model, conversation: Conversation, tools: Sequence[Tool]
-) -> list[int]:
-    template = model.tokenizer.choose_template(with_tools=bool(tools))
-    messages, variables = template_inputs(conversation, tools, template)
-    return await gateway.encode_chat(
-        model, messages, variables, conversation.continue_final_message
-    )
-
-
 async def _chat(call: Caller, body: ChatBody) -> AsyncGenerator[bytes]:
-    limit = body.max_completion_tokens
-    params = body.sampling_params(
-        max_tokens=body.max_tokens if limit is None else limit,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    conversation, params, text = body.conversation(), body.chat_params(), body.text_options
     async with call.open(body.model, body.deadline_s) as model:
-        use = plan_tool_use(body, model.tokenizer.choose_template(with_tools=bool(body.tools)))
-        prompt = await encode_conversation(call.gateway, model, body, body.tools if use else [])
-        job = make_job(body, [prompt], params)
-        if use:  # some formats open a call with a special token
-            job = dataclasses.replace(job, grammar=use.grammar, skip_special_tokens=False)
-        writers = [_MessageWriter(model.tokenizer, body, prompt, use) for _ in range(body.n)]
-        async with aclosing(answer(call.gateway, model, body, job, _KIND, writers)) as parts:
-            async for part in parts:
+        plan = plan_reply(conversation, model.tokenizer)
+        prompt = await call.gateway.encode_chat(model, conversation)
+        job = body.job([prompt], params, plan.grammar, plan.keeping_markers(text))
+        async with call.gateway.generate(model, job) as generation:
+            writers = [
+                _MessageWriter(model.tokenizer, body, prompt, plan.tool_use) for _ in range(body.n)
+            ]
+            async for part in write_reply(call, body, generation, _KIND, writers):
                 yield part
 
 
@@ -78,7 +61,11 @@ class _MessageWriter:
         if self._reader:
             last = completion.finish_reason is not None
             message["content"] = self._reader.feed(completion.text, last)
-            if calls := self._reader.calls:
+            calls: list[dict[str, Any]] = [
+                {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+                for call_id, name, text in self._reader.calls
+            ]
+            if calls:
                 if self._body.stream:
                     calls = [{"index": index, **call} for index, call in enumerate(calls)]
                 message.update(content=message["content"] or None, tool_calls=calls)

@@ -1,4 +1,4 @@
-"""What OpenAI's two generation routes share: a job goes in, and choices come out."""
+"""The reply that OpenAI's two generation routes share: a list of choices, whole or streamed."""
 
 import asyncio
 import time
@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from loramux.api import grammar
+from loramux.api.caller import Caller
 from loramux.api.openai.bodies import GenerationBody
 from loramux.api.replies import event
-from loramux.gateway.gateway import Gateway
-from loramux.gateway.generation import Generation, Job, Model
+from loramux.gateway.generation import Generation
 from loramux.results import Completion
-from loramux.sampling import SamplingParams
 
 WriteChoice = Callable[[Completion], dict[str, Any]]
 """Lays out one sequence: called with all of it, or in a stream with each new part in turn."""
@@ -26,34 +24,20 @@ class Kind(NamedTuple):
     chunk: str
 
 
-def make_job(body: GenerationBody, prompts: list[list[int]], params: SamplingParams) -> Job:
-    return Job(
-        prompts=prompts,
-        params=params,
-        n=body.n,
-        grammar=grammar.for_response_format(body.response_format),
-        cache_salt=body.cache_salt,
-        deadline_s=body.deadline_s,
-        skip_special_tokens=body.skip_special_tokens,
-        keep_stop_string=body.include_stop_str_in_output,
-    )
-
-
-async def answer(
-    gateway: Gateway,
-    model: Model,
+async def write_reply(
+    call: Caller,
     body: GenerationBody,
-    job: Job,
+    generation: Generation,
     kind: Kind,
     writers: Sequence[WriteChoice],
 ) -> AsyncGenerator[bytes]:
-    """Run `job`, yielding one JSON document or a stream of events."""
+    """Yield one JSON document, or a stream of events."""
     head: dict[str, Any] = {
         "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
         "object": kind.chunk if body.stream else kind.whole,
         "created": int(time.time()),
-        "model": body.model or gateway.settings.base_name,
-        "adapter_version": model.version,
+        "model": body.model or call.gateway.settings.base_name,
+        "adapter_version": generation.model.version,
     }
     if body.stream_options.include_usage:
         head["usage"] = None  # in every chunk but the last
@@ -74,26 +58,23 @@ async def answer(
         return orjson.dumps({**head, "choices": choices, "usage": usage})
 
     # Spelling out logprobs can take long enough to stall the other streams.
-    slow = job.params.logprobs is not None or job.params.prompt_logprobs is not None
-    async with gateway.generate(model, job) as generation:
-        if not body.stream:
-            whole = await generation.results(), _usage(job, generation)
-            yield await asyncio.to_thread(write_whole, *whole) if slow else write_whole(*whole)
-            return
-        async for news in generation.chunks():
-            yield await asyncio.to_thread(write_events, news) if slow else write_events(news)
-    usage = {**head, "choices": [], "usage": _usage(job, generation)}
+    params = generation.job.params
+    slow = params.logprobs is not None or params.prompt_logprobs is not None
+    if not body.stream:
+        whole = await generation.results(), _usage(generation)
+        yield await asyncio.to_thread(write_whole, *whole) if slow else write_whole(*whole)
+        return
+    async for news in generation.chunks():
+        yield await asyncio.to_thread(write_events, news) if slow else write_events(news)
+    usage = {**head, "choices": [], "usage": _usage(generation)}
     yield (event(usage) if body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
 
 
-def _usage(job: Job, generation: Generation) -> dict[str, Any]:
-    """A prompt counts once, however many sequences continue it."""
-    prompt_tokens = sum(map(len, job.prompts))
-    completion_tokens = sum(len(each.token_ids) for each in generation.transcripts)
-    cached_tokens = sum(each.num_cached_tokens for each in generation.transcripts[:: job.n])
+def _usage(generation: Generation) -> dict[str, Any]:
+    counts = generation.count_tokens()
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens": counts.prompt,
+        "completion_tokens": counts.completion,
+        "total_tokens": counts.prompt + counts.completion,
+        "prompt_tokens_details": {"cached_tokens": counts.cached},
     }

@@ -1,23 +1,68 @@
 """`POST /v1/completions`."""
 
+import dataclasses
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 from fastapi import APIRouter, Response
+from pydantic import (
+    StrictInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
+from loramux.api.body import Items
 from loramux.api.caller import Call, Caller, takes
 from loramux.api.openai import logprobs
-from loramux.api.openai.bodies import CompletionBody
-from loramux.api.openai.choices import Kind, answer, make_job
+from loramux.api.openai.bodies import GenerationBody, LogprobCount
+from loramux.api.openai.choices import Kind, write_reply
 from loramux.api.replies import GeneratedResponse
+from loramux.api.scored_tokens import scored_tokens
 from loramux.errors import RequestError
+from loramux.gateway import limits
 from loramux.results import Completion
+from loramux.text import grammar
+from loramux.text.detokenizer import locate_decoded
 from loramux.text.tokenizer import Tokenizer
+from loramux.text.transcript import Transcript
 
 routes = APIRouter()
 
 _KIND = Kind("cmpl", whole="text_completion", chunk="text_completion")
+
+
+class CompletionBody(GenerationBody):
+    prompt: Items[StrictInt] | str | Items[str] | Items[Items[StrictInt]]
+    max_tokens: int | None = 16
+    echo: bool = False
+    logprobs: LogprobCount | None = None
+    add_special_tokens: bool = True
+    best_of: int | None = None
+    suffix: Literal[""] = ""
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is text or token ids."""
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else list(self.prompt)
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _explain_prompt(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("must be text, token ids, or a list of one of those") from None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.best_of not in (None, self.n):
+            raise ValueError("best_of is not supported, unless it equals n")
+        if len(self.prompts) * self.n > limits.MAX_SEQUENCES:
+            raise ValueError(f"A request has at most {limits.MAX_SEQUENCES} prompts times n")
+        return self
 
 
 @routes.post("/v1/completions", openapi_extra=takes(CompletionBody))
@@ -32,30 +77,43 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
         if body.prompt_logprobs not in (None, body.logprobs):
             raise RequestError("With echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
         params = body.sampling_params(prompt_logprobs=body.logprobs)
+    text = dataclasses.replace(body.text_options, with_offsets=body.logprobs is not None)
+    schema = body.response_schema
     async with call.open(body.model, body.deadline_s) as model:
         # One by one: a large batch neither takes every thread, nor goes on past a bad prompt.
         prompts = []
         for given in body.prompts:
-            prompts.append(await call.gateway.encode(model, given, body.add_special_tokens))
-            model.check_fits(prompts[-1])
-        writers = [
-            _TextWriter(model.tokenizer, body, given, prompt)
-            for given, prompt in zip(body.prompts, prompts, strict=True)
-            for _ in range(body.n)
-        ]
-        job = make_job(body, prompts, params)
-        async with aclosing(answer(call.gateway, model, body, job, _KIND, writers)) as parts:
-            async for part in parts:
+            token_ids = await call.gateway.encode(model, given, body.add_special_tokens)
+            model.check_fits(token_ids)
+            prompts.append(_Prompt(given if isinstance(given, str) else None, token_ids))
+        constraint = None if schema is None else grammar.for_schema(schema)
+        job = body.job([prompt.token_ids for prompt in prompts], params, constraint, text)
+        async with call.gateway.generate(model, job) as generation:
+            writers = [
+                _TextWriter(model.tokenizer, body, prompts[index // body.n], transcript)
+                for index, transcript in enumerate(generation.transcripts)
+            ]
+            async for part in write_reply(call, body, generation, _KIND, writers):
                 yield part
 
 
+class _Prompt(NamedTuple):
+    text: str | None
+    """None if it came as token ids."""
+    token_ids: list[int]
+
+
 class _TextWriter:
+    """Offsets count from the start of the prompt's text, where it has one or is echoed."""
+
     def __init__(
-        self, tokenizer: Tokenizer, body: CompletionBody, given: str | list[int], prompt: list[int]
+        self, tokenizer: Tokenizer, body: CompletionBody, prompt: _Prompt, transcript: Transcript
     ) -> None:
-        self._tokenizer, self._body, self._given, self._prompt = tokenizer, body, given, prompt
+        self._tokenizer, self._body = tokenizer, body
+        self._prompt, self._transcript = prompt, transcript
         self._is_first = True
-        self._offset = len(given) if isinstance(given, str) and not body.echo else 0
+        self._prompt_length = len(prompt.text or "")
+        self._num_written = 0
 
     def __call__(self, completion: Completion) -> dict[str, Any]:
         choice: dict[str, Any] = {
@@ -64,22 +122,32 @@ class _TextWriter:
             "finish_reason": completion.finish_reason,
         }
         echo, self._is_first = self._is_first and self._body.echo, False
-        if echo:
-            choice["text"] = self._prompt_text() + completion.text
         prompt_logprobs = completion.prompt_logprobs or []
+        offsets: list[int] = []
+        if echo:
+            prompt_text, offsets = self._echo()
+            choice["text"], self._prompt_length = prompt_text + completion.text, len(prompt_text)
         if self._body.logprobs is not None:
-            scored = [*zip(self._prompt, prompt_logprobs, strict=True)] if echo else []
-            scored += logprobs.scored_tokens(completion)
-            choice["logprobs"], self._offset = logprobs.for_completions(
-                self._tokenizer, scored, self._offset
-            )
+            scored = [*zip(self._prompt.token_ids, prompt_logprobs, strict=True)] if echo else []
+            scored += scored_tokens(completion)
+            first = self._num_written
+            self._num_written += len(completion.token_ids)
+            own = self._transcript.offsets[first : self._num_written]
+            offsets += [self._prompt_length + offset for offset in own]
+            choice["logprobs"] = logprobs.for_completions(self._tokenizer, scored, offsets)
         if prompt_logprobs and self._body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                self._tokenizer, self._prompt, prompt_logprobs
+                self._tokenizer, self._prompt.token_ids, prompt_logprobs
             )
         return choice
 
-    def _prompt_text(self) -> str:
-        if isinstance(self._given, str):
-            return self._given
-        return self._tokenizer.decode(self._given) if self._tokenizer.vocabulary else ""
+    def _echo(self) -> tuple[str, list[int]]:
+        """The prompt's text, and with logprobs, where each of its tokens begins."""
+        (text, token_ids), vocabulary = self._prompt, self._tokenizer.vocabulary
+        if vocabulary is None:
+            return "", [0] * len(token_ids)
+        if self._body.logprobs is None:
+            return vocabulary.decode(token_ids) if text is None else text, []
+        if text is None:
+            return locate_decoded(vocabulary, token_ids)
+        return text, self._tokenizer.locate_tokens(text, self._body.add_special_tokens)

@@ -3,53 +3,30 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from loramux.api.scored_tokens import Scored, scored_tokens, token_bytes, token_text
 from loramux.results import Completion, TokenLogprobs
 from loramux.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
-Scored = tuple[int, TokenLogprobs | None]
-
-
-def scored_tokens(completion: Completion) -> Iterator[Scored]:
-    entries = map(TokenLogprobs, completion.logprobs or [], completion.top_logprobs or [])
-    return zip(completion.token_ids, entries, strict=True)
-
-
-def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
-    vocabulary = tokenizer.vocabulary
-    return vocabulary.token_bytes(token_id) if vocabulary else b"token_id:%d" % token_id
-
-
-def token_text(tokenizer: Tokenizer, token_id: int) -> str:
-    """Part of a character is spelled out, as OpenAI does, so that no two tokens look alike."""
-    content = token_bytes(tokenizer, token_id)
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
-
 
 def for_completions(
-    tokenizer: Tokenizer, scored: Sequence[Scored], offset: int
-) -> tuple[dict[str, Any], int]:
-    """Also returns the offset, in characters, of the token that comes next."""
-    layout: dict[str, list[Any]] = {
-        "tokens": [],
-        "token_logprobs": [],
-        "top_logprobs": [],
-        "text_offset": [],
+    tokenizer: Tokenizer, scored: Sequence[Scored], offsets: list[int]
+) -> dict[str, Any]:
+    def by_text(token_id: int, entry: TokenLogprobs) -> dict[str, float]:
+        """A letter and its byte token look alike: the actual token wins, or else the likelier."""
+        top: dict[str, float] = {}
+        for each, logprob in _top(token_id, entry):
+            if (text := token_text(tokenizer, each)) not in top or each == token_id:
+                top[text] = logprob
+        return top
+
+    return {
+        "tokens": [token_text(tokenizer, token_id) for token_id, _ in scored],
+        "token_logprobs": [entry and max(entry.logprob, LEAST_LOGPROB) for _, entry in scored],
+        "top_logprobs": [entry and by_text(token_id, entry) for token_id, entry in scored],
+        "text_offset": offsets,
     }
-    for token_id, entry in scored:
-        layout["tokens"].append(token_text(tokenizer, token_id))
-        layout["text_offset"].append(offset)
-        # A character is counted at its first byte, which UTF-8 tells from the others.
-        offset += sum(byte >> 6 != 0b10 for byte in token_bytes(tokenizer, token_id))
-        layout["token_logprobs"].append(entry and max(entry.logprob, LEAST_LOGPROB))
-        layout["top_logprobs"].append(
-            entry and {token_text(tokenizer, each): value for each, value in _top(token_id, entry)}
-        )
-    return layout, offset
 
 
 def for_chat(tokenizer: Tokenizer, completion: Completion) -> dict[str, Any]:

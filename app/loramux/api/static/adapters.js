@@ -1,14 +1,17 @@
 // The adapter table. The server searches and pages, so the browser holds one page of any number.
 
+import { showAdapter } from "./adapter_row.js";
 import { getJson } from "./api.js";
-import { byId, fill, setText, showList, slot } from "./dom.js";
-import { countOf, formatBytes, formatCount } from "./format.js";
+import { byId, isEnabled, keepingFocus, setEnabled, setNote, setText, showList } from "./dom.js";
+import { countOf, formatCount, formatName } from "./format.js";
 
 const PAGE_SIZE = 10;
 const TYPING_PAUSE_MS = 200;
-const MIN_REFRESH_MS = 3000;
-// A listing goes through every name, so one that is slow is repeated that much less often.
-const REFRESH_PER_LISTING_TIME = 20;
+const REFRESH_MS = 3000;
+const LATE_MS = 2000; // a listing that takes longer marks the table as out of date
+
+const list = (search, after, limit) =>
+  getJson(`v1/adapters?${new URLSearchParams({ search, after, limit })}`);
 
 export class AdapterTable {
   #comparison;
@@ -17,23 +20,32 @@ export class AdapterTable {
   #adapters = [];
   #latestLoad = null; // answers to earlier ones are dropped
   #dueAt = 0;
+  #listedAt = null;
+  #following = null; // one at a time, and never holding up the table
 
   constructor(comparison) {
     this.#comparison = comparison;
-    comparison.addEventListener("change", () => this.#showRows());
+    comparison.addEventListener("change", () => {
+      this.#showRows();
+      setNote(byId("compare-note"), "");
+    });
     byId("adapter-rows").addEventListener("change", ({ target }) => {
-      comparison.choose(target.closest("tr").dataset.name, target.checked);
+      const { name } = target.closest("tr").dataset;
+      const replaced = target.checked ? comparison.add(name) : comparison.remove(name);
+      if (!replaced) return;
+      const note = `${formatName(name)} has taken the place of ${formatName(replaced)} in Compare.`;
+      setNote(byId("compare-note"), note);
     });
     let typing;
     byId("search").addEventListener("input", () => {
       clearTimeout(typing);
       typing = setTimeout(() => this.#load(byId("search").value, []), TYPING_PAUSE_MS);
     });
-    byId("previous").addEventListener("click", () => {
-      this.#load(this.#search, this.#cursors.slice(0, -1));
+    byId("previous").addEventListener("click", ({ target }) => {
+      if (isEnabled(target)) this.#load(this.#search, this.#cursors.slice(0, -1));
     });
-    byId("next").addEventListener("click", () => {
-      this.#load(this.#search, [...this.#cursors, this.#adapters.at(-1).name]);
+    byId("next").addEventListener("click", ({ target }) => {
+      if (isEnabled(target)) this.#load(this.#search, [...this.#cursors, this.#adapters.at(-1).name]);
     });
   }
 
@@ -43,92 +55,71 @@ export class AdapterTable {
     this.#load(search, search === this.#search ? this.#cursors : []);
   }
 
-  clear() {
-    this.#latestLoad = null;
-    this.#dueAt = 0;
-    byId("search").value = "";
-    this.#show("", [], { data: [], has_more: false });
-    this.#showNote("");
-  }
-
   async #load(search, cursors) {
     const load = (this.#latestLoad = Symbol());
-    const startedAt = performance.now();
+    const isLatest = () => load === this.#latestLoad;
     this.#dueAt = Infinity;
-    const query = new URLSearchParams({ search, after: cursors.at(-1) ?? "", limit: PAGE_SIZE });
-    const page = await getJson(`v1/adapters?${query}`).catch((error) => ({ error }));
-    if (load !== this.#latestLoad) return;
-
-    const now = performance.now();
-    const pause = page.error ? 0 : REFRESH_PER_LISTING_TIME * (now - startedAt);
-    this.#dueAt = now + Math.max(MIN_REFRESH_MS, pause);
+    const late = setTimeout(() => isLatest() && this.#showAge("The listing is slow."), LATE_MS);
+    const page = await list(search, cursors.at(-1) ?? "", PAGE_SIZE).catch((error) => ({ error }));
+    clearTimeout(late);
+    if (!isLatest()) return;
     if (page.error) {
-      this.#showNote(`The adapters could not be listed. ${page.error.message}.`);
+      this.#showAge(`The adapters could not be listed. ${page.error.message}.`);
     } else if (page.data.length === 0 && cursors.length > 0) {
-      this.#load(search, cursors.slice(0, -1)); // this page's adapters have been removed
+      return this.#load(search, cursors.slice(0, -1)); // this page's adapters have been removed
     } else {
-      this.#show(search, cursors, page);
-      this.#comparison.suggest(page.data.map((adapter) => adapter.name));
+      keepingFocus(byId("search"), () => this.#show(search, cursors, page));
+      this.#comparison.suggest(page.data.filter((each) => !each.error).map((each) => each.name));
+      this.#following ??= this.#followCompared(page.data, !search && page.total === page.data.length)
+        .finally(() => (this.#following = null));
+    }
+    this.#dueAt = performance.now() + REFRESH_MS;
+  }
+
+  /** Tell each compared adapter's column whether it has been swapped or removed. */
+  async #followCompared(shown, showsAll) {
+    for (const name of this.#comparison.adapters) {
+      const find = (adapters) => adapters.find((adapter) => adapter.name === name);
+      // A search, because asking for one adapter by its name would load a folder of that name.
+      const page =
+        showsAll || find(shown)
+          ? { data: shown }
+          : await list(name, [...name].slice(0, -1).join(""), PAGE_SIZE).catch(() => null);
+      const isKnown = page && (find(page.data) || !page.has_more || page.data.at(-1).name > name);
+      if (isKnown) this.#comparison.follow(name, find(page.data) ?? null);
     }
   }
 
-  #show(search, cursors, { data, has_more: hasMore }) {
+  #show(search, cursors, { data, total, has_more: hasMore }) {
     [this.#search, this.#cursors, this.#adapters] = [search, cursors, data];
+    this.#listedAt = new Date();
+    this.#showAge("");
     this.#showRows();
-    const whyEmpty = search
+    const whyEmpty = search.trim()
       ? `No adapter's name contains “${search}”.`
       : "No adapters yet. Add one with: loramux adapters add NAME SOURCE";
-    this.#showNote(data.length ? "" : whyEmpty);
+    setNote(byId("adapters-note"), data.length ? "" : whyEmpty);
+    const scope = search.trim() ? "found" : "to choose from, stored or in folders";
+    setText(byId("adapters-total"), `${countOf(total, "adapter")} ${scope}`);
     byId("pager").hidden = !hasMore && cursors.length === 0;
-    byId("previous").disabled = cursors.length === 0;
-    byId("next").disabled = !hasMore;
-    setText(byId("page-range"), `Page ${formatCount(cursors.length + 1)}`);
+    setEnabled(byId("previous"), cursors.length > 0);
+    setEnabled(byId("next"), hasMore);
+    const pageNumber = cursors.length + 1;
+    const numPages = Math.max(Math.ceil(total / PAGE_SIZE), pageNumber + hasMore);
+    setText(byId("page-range"), `Page ${formatCount(pageNumber)} of ${formatCount(numPages)}`);
   }
 
-  #showNote(text) {
-    setText(byId("adapters-note"), text);
-    byId("adapters-note").hidden = !text;
+  /** `cause` says why the table may be out of date, and is "" when it is not. */
+  #showAge(cause) {
+    const age = this.#listedAt ? ` The table is from ${this.#listedAt.toLocaleTimeString()}.` : "";
+    setNote(byId("adapters-age"), cause && cause + age);
+    byId("adapters").classList.toggle("stale", Boolean(cause));
   }
 
   #showRows() {
     showList(byId("adapter-rows"), "adapter-template", this.#adapters, (row, adapter) => {
-      describe(row, adapter);
-      const box = row.querySelector("input");
-      box.checked = this.#comparison.has(adapter.name);
-      box.disabled = !this.#comparison.canToggle(adapter.name);
-      box.title = box.disabled ? "The comparison is full: remove a model first" : "Compare";
+      showAdapter(row, adapter);
+      row.querySelector("input").checked = this.#comparison.has(adapter.name);
     });
   }
-}
-
-/** A folder that has not been used yet has a name and nothing else. */
-function describe(row, adapter) {
-  const { summary } = adapter;
-  fill(row, {
-    name: adapter.name,
-    pinned: adapter.pinned ? "pinned" : "",
-    private: adapter.shared ? "" : "private",
-    version: adapter.version?.slice(0, 8) ?? "–",
-    ranks: summary?.lora_ranks.join(", ") || "–",
-    targets: summary ? describeTargets(summary) : "–",
-    size: summary ? formatBytes(summary.file_bytes) : "–",
-    resident: adapter.version ? describeResidency(adapter.resident) : "loads on first use",
-  });
-  slot(row, "name").title = adapter.source ?? "";
-  slot(row, "version").title = adapter.version ?? "";
-}
-
-function describeTargets({ targets, features }) {
-  const modules = targets.map((target) => target.replace(/_proj$/, "")).join(", ");
-  return [modules, ...features].filter(Boolean).join(" + ");
-}
-
-function describeResidency(resident) {
-  if (!resident) return "–"; // not told of a private adapter
-  const tiers = Object.values(resident);
-  const places = Object.entries({ pool: "pool", host: "host memory" }).flatMap(([tier, label]) => {
-    const count = tiers.filter((each) => each === tier).length;
-    return count ? [`${label} of ${countOf(count, "replica")}`] : [];
-  });
-  return places.join(", ") || "store only";
 }

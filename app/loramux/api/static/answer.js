@@ -2,17 +2,19 @@
 
 import { streamEvents } from "./api.js";
 import { clone, fill, slot } from "./dom.js";
-import { countOf, formatDuration } from "./format.js";
+import { countOf, formatDuration, formatName, formatVersion } from "./format.js";
 
 export class Answer {
   element = clone("answer-template");
   #model;
   #running = null;
+  #answeredBy = null; // the version that wrote the text
+  #listed; // the adapter as last listed; null once it is removed
 
   /** `model` is an adapter's name, or null for the base model. */
   constructor(model, onRemove) {
     this.#model = model;
-    const name = model ?? "Base model";
+    const name = model === null ? "Base model" : formatName(model);
     fill(this.element, { name });
     slot(this.element, "name").classList.toggle("muted", model === null);
     const remove = this.element.querySelector(".remove");
@@ -25,6 +27,8 @@ export class Answer {
     this.#running = new AbortController();
     const { signal } = this.#running;
     fill(this.element, { output: "", error: "", summary: "Waiting for the first token" });
+    this.#answeredBy = null;
+    this.#showVersion();
     this.element.setAttribute("aria-busy", "true");
     try {
       fill(this.element, { summary: await this.#stream(path, request, signal) });
@@ -40,6 +44,20 @@ export class Answer {
     this.#running?.abort();
   }
 
+  /** `adapter` is this model's entry in the latest listing, or null if it has none. */
+  follow(adapter) {
+    this.#listed = adapter;
+    this.#showVersion();
+  }
+
+  #showVersion() {
+    const [answered, current] = [this.#answeredBy, this.#listed?.version];
+    let change = this.#listed === null ? "removed" : "";
+    if (answered && current && answered !== current) change = `now ${formatVersion(current)}`;
+    fill(this.element, { version: answered ? formatVersion(answered) : "", change });
+    slot(this.element, "version").title = answered ? `Answered by version ${answered}` : "";
+  }
+
   async #stream(path, request, signal) {
     const body = {
       ...request,
@@ -52,6 +70,10 @@ export class Answer {
     let firstToken, finishReason, usage;
     for await (const event of streamEvents(path, body, signal)) {
       usage = event.usage ?? usage;
+      if (event.adapter_version && !this.#answeredBy) {
+        this.#answeredBy = event.adapter_version;
+        this.follow(undefined); // the answer is newer than the listing
+      }
       for (const choice of event.choices) {
         firstToken ??= formatDuration(performance.now() - startedAt);
         finishReason = choice.finish_reason;

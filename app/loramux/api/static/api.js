@@ -24,7 +24,7 @@ export function setKey(newKey) {
 export async function getJson(path) {
   try {
     const response = await send(path, { signal: AbortSignal.timeout(1000 * TIMEOUT_S) });
-    return await response.json();
+    return await (await check(response)).json();
   } catch (error) {
     throw explain(error);
   }
@@ -33,7 +33,7 @@ export async function getJson(path) {
 /** Yield each event of a completion. A stream that breaks off throws, so none passes for whole. */
 export async function* streamEvents(path, body, signal) {
   try {
-    const response = await send(path, { method: "POST", body: JSON.stringify(body), signal });
+    const response = await openStream(path, { method: "POST", body: JSON.stringify(body), signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let rest = "";
     for (let part = await reader.read(); !part.done; part = await reader.read()) {
@@ -52,11 +52,29 @@ export async function* streamEvents(path, body, signal) {
   }
 }
 
-async function send(path, options) {
+/**
+ * Over HTTP/1.1 a browser opens six connections to a host, for all its tabs together. Requests
+ * without cookies have six of their own, so streams go that way and never hold up a poll. If a
+ * proxy in front of the server wants its cookie, the stream is asked for again with it.
+ */
+async function openStream(path, options) {
+  try {
+    return await check(await send(path, { ...options, credentials: "omit", redirect: "error" }));
+  } catch (error) {
+    const mayWantCookie = !(error instanceof ApiError) || [401, 403].includes(error.status);
+    if (options.signal.aborted || !mayWantCookie) throw error;
+    return check(await send(path, options));
+  }
+}
+
+function send(path, options) {
   const headers = {};
   if (key) headers.authorization = `Bearer ${key}`;
   if (options.body) headers["content-type"] = "application/json";
-  const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  return fetch(path, { ...options, headers, cache: "no-store" });
+}
+
+async function check(response) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error need not be JSON
   const message = body?.error?.message ?? `The answer was HTTP ${response.status}`;

@@ -1,16 +1,15 @@
 // One prompt, streamed through several models side by side.
 
 import { Answer } from "./answer.js";
-import { byId } from "./dom.js";
+import { byId, isEnabled, keepingFocus, setEnabled } from "./dom.js";
 
-// Over HTTP/1.1 a browser opens six connections to a host, and the page's polls need two of them.
 const MAX_MODELS = 4;
 const BASE = null;
 
 /** Fires `change` when a model is added or removed. */
 export class Comparison extends EventTarget {
-  #answers = new Map(); // by model
-  #isChosen = false;
+  #answers = new Map(); // by model, oldest first
+  #suggested = null; // the models that the page chose, once it has
   #isRunning = false;
 
   constructor() {
@@ -26,46 +25,64 @@ export class Comparison extends EventTarget {
       form.requestSubmit();
     });
     byId("stop").addEventListener("click", () => this.#answers.forEach((answer) => answer.stop()));
-    byId("with-base").addEventListener("change", ({ target }) => this.choose(BASE, target.checked));
+    byId("with-base").addEventListener("change", ({ target }) => {
+      if (target.checked) this.add(BASE);
+      else this.remove(BASE);
+    });
     this.#showControls();
+  }
+
+  /** The adapters' names, without the base model. */
+  get adapters() {
+    return [...this.#answers.keys()].filter((model) => model !== BASE);
   }
 
   has(model) {
     return this.#answers.has(model);
   }
 
-  canToggle(model) {
-    return this.has(model) || this.#answers.size < MAX_MODELS;
+  /**
+   * If all places are taken, the last adapter that the page chose gives way, or else the oldest.
+   * Returns its name.
+   */
+  add(model) {
+    this.#suggested ??= new Set();
+    let replaced;
+    if (this.#answers.size === MAX_MODELS) {
+      replaced = this.adapters.findLast((name) => this.#suggested.has(name)) ?? this.adapters[0];
+      this.remove(replaced);
+    }
+    const answer = new Answer(model, () => this.remove(model));
+    this.#answers.set(model, answer);
+    byId("answers").append(answer.element);
+    this.#showChange();
+    return replaced;
   }
 
-  choose(model, isWanted) {
-    this.#isChosen = true;
-    if (!isWanted) {
-      this.#answers.get(model)?.stop();
-      this.#answers.get(model)?.element.remove();
-      this.#answers.delete(model);
-    } else if (!this.has(model) && this.canToggle(model)) {
-      const answer = new Answer(model, () => this.choose(model, false));
-      this.#answers.set(model, answer);
-      byId("answers").append(answer.element);
-    }
-    this.#showControls();
-    this.dispatchEvent(new Event("change"));
+  remove(model) {
+    const answer = this.#answers.get(model);
+    const neighbour = answer.element.nextElementSibling ?? answer.element.previousElementSibling;
+    answer.stop();
+    keepingFocus(neighbour?.querySelector(".remove") ?? byId("prompt"), () => answer.element.remove());
+    this.#answers.delete(model);
+    this.#suggested.delete(model);
+    this.#showChange();
   }
 
   /** Begin with the base model and the first of `names`, unless a choice has been made. */
   suggest(names) {
-    if (this.#isChosen) return;
-    for (const model of [BASE, ...names]) this.choose(model, true);
+    if (this.#suggested) return;
+    this.#suggested = new Set([BASE, ...names].slice(0, MAX_MODELS));
+    for (const model of this.#suggested) this.add(model);
   }
 
-  clear() {
-    for (const model of [...this.#answers.keys()]) this.choose(model, false);
-    this.#isChosen = false;
+  /** Tell the column of `name` how the server now lists it: null if not at all. */
+  follow(name, adapter) {
+    this.#answers.get(name)?.follow(adapter);
   }
 
   async #run() {
-    if (byId("run").disabled) return;
+    if (!isEnabled(byId("run"))) return;
     const prompt = byId("prompt").value;
     const [path, input] = byId("as-chat").checked
       ? ["v1/chat/completions", { messages: [{ role: "user", content: prompt }] }]
@@ -82,15 +99,15 @@ export class Comparison extends EventTarget {
     this.#showControls();
   }
 
+  #showChange() {
+    this.#showControls();
+    this.dispatchEvent(new Event("change"));
+  }
+
   #showControls() {
     byId("with-base").checked = this.has(BASE);
-    byId("with-base").disabled = !this.canToggle(BASE);
-    byId("compare-hint").textContent =
-      this.#answers.size < MAX_MODELS
-        ? "Tick adapters in the table below to add them"
-        : `Up to ${MAX_MODELS} models: remove one to add another from the table`;
     byId("no-answers").hidden = this.#answers.size > 0;
-    byId("run").disabled = this.#isRunning || this.#answers.size === 0;
-    byId("stop").disabled = !this.#isRunning;
+    setEnabled(byId("run"), !this.#isRunning && this.#answers.size > 0);
+    setEnabled(byId("stop"), this.#isRunning);
   }
 }

@@ -11,6 +11,24 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
+/** For a paragraph that is hidden while it has nothing to say. */
+export function setNote(element, text) {
+  setText(element, text);
+  element.hidden = !text;
+}
+
+/** A button that is `disabled` would drop the keyboard's focus. Its handler asks `isEnabled`. */
+export const setEnabled = (button, enabled) => button.setAttribute("aria-disabled", !enabled);
+
+export const isEnabled = (button) => button.getAttribute("aria-disabled") !== "true";
+
+/** Run `change`. If it removes or hides the element that has the focus, `heir` takes it. */
+export function keepingFocus(heir, change) {
+  const focused = document.activeElement;
+  change();
+  if (focused.getClientRects().length === 0) heir.focus({ preventScroll: true });
+}
+
 export function fill(root, texts) {
   for (const [name, text] of Object.entries(texts)) setText(slot(root, name), text);
 }

@@ -3,128 +3,112 @@
 import { AdapterTable } from "./adapters.js";
 import { getJson, hasKey, setKey } from "./api.js";
 import { Comparison } from "./compare.js";
-import { byId, setText } from "./dom.js";
+import { byId, keepingFocus, setNote, setText } from "./dom.js";
+import { startAfresh, watchKeyForm } from "./key.js";
 import { showReplicas } from "./replicas.js";
 import { showThroughput } from "./throughput.js";
 
 const POLL_MS = 1000;
+const LATE_MS = 3000; // a poll that takes longer marks the page as out of date
 const PANELS = ["key-form", "fleet", "compare", "adapters"];
 
-const comparison = new Comparison();
-const table = new AdapterTable(comparison);
-let keyEpoch = 0; // rises with each change of key, which ends the polling under the old one
+const table = new AdapterTable(new Comparison());
+let latestPolling = null; // a new key ends the polling under the old one
+let isAdmin = false;
 let heardAt = null;
 
 async function pollForever() {
-  const epoch = ++keyEpoch;
-  while (epoch === keyEpoch) {
+  const polling = (latestPolling = Symbol());
+  while (polling === latestPolling) {
     if (!document.hidden) {
-      const reading = await read();
-      if (epoch !== keyEpoch) return;
+      const late = setTimeout(showTrouble, LATE_MS, "Waiting", "warn", "The server is slow to answer.");
+      const reading = await read().catch((error) => ({ error }));
+      clearTimeout(late);
+      if (polling !== latestPolling) return;
       if (reading.error?.status === 401) return askForKey();
-      show(reading);
+      if (reading.error) showError(reading.error);
+      else show(reading);
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
 }
 
-/** Resolves to `{status}`, to `{error}`, or for a key that is not an admin's to `{}`. */
+/** The whole status for an admin, and its summary for any other key. */
 async function read() {
-  try {
-    return { status: await getJson("v1/status") };
-  } catch (error) {
-    if (error.status !== 403 || !hasKey()) return { error };
+  if (!isAdmin) {
+    const summary = await getJson("v1/status/summary");
+    isAdmin = summary.admin;
+    if (!isAdmin) return summary;
   }
-  return getJson("health").then(() => ({}), (error) => ({ error }));
+  const status = await getJson("v1/status");
+  const stalls = status.replicas.filter(isServing).map((replica) => replica.stalled_s);
+  return { ...status, stalled_s: stalls.length ? Math.min(...stalls) : 0 };
 }
 
-function show({ status, error }) {
-  document.body.classList.toggle("stale", Boolean(error));
-  if (error) return showTrouble(error);
+const isServing = (replica) => replica.state === "serving";
+
+function show(status) {
   heardAt = new Date();
+  document.body.classList.remove("stale");
+  setText(byId("model"), status.model);
+  document.title = `${status.model} · loramux`;
+  showPanels("compare", "adapters", ...(isAdmin ? ["fleet"] : []));
   table.refreshIfDue();
-  if (!status) {
-    showPanels("compare", "adapters");
-    return showState("Serving", "good", "Replicas and throughput need an admin key.");
+  if (isAdmin) {
+    showThroughput(status);
+    showReplicas(status.replicas);
   }
-  showPanels("fleet", "compare", "adapters");
-  showModel(status.model);
-  showThroughput(status);
-  showReplicas(status.replicas);
-  if (status.serving) {
-    showState("Serving", "good");
-  } else {
-    const cause = status.replicas.some((replica) => replica.state === "serving")
-      ? "it is shutting down"
-      : "no replica is taking them";
+  if (!status.serving) {
+    let cause = "it has no replica, or is shutting down";
+    if (isAdmin) cause = status.replicas.some(isServing) ? "it is shutting down" : "it has no replica";
     showState("Not serving", "warn", `The server answers, but serves no new requests: ${cause}.`);
+  } else if (status.stalled_s) {
+    showState("Stalled", "warn", "No replica has ended a step for some seconds. Requests are waiting.");
+  } else {
+    showState("Serving", "good", isAdmin ? "" : "Replicas and throughput need an admin key.");
   }
 }
 
-function showTrouble(error) {
-  const [state, headline] =
-    error.status === 0 || error.status === 502 || error.status === 504
-      ? ["Unreachable", "The server is unreachable"]
-      : ["Unavailable", "The server cannot give its status"];
+function showError({ status, message }) {
+  isAdmin = false; // the server may come back with other tenants
+  if ([0, 502, 504].includes(status)) {
+    showTrouble("Unreachable", "bad", `The server is unreachable. ${message}.`);
+  } else if (status === 503) {
+    showTrouble("Unavailable", "bad", `The server serves no new requests. ${message}.`);
+  } else {
+    showTrouble("Unavailable", "bad", `The server cannot give its status. ${message}.`);
+  }
+}
+
+function showTrouble(label, tone, cause) {
+  document.body.classList.add("stale");
   const age = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
-  showState(state, "bad", `${headline}. ${error.message}.${age} This page keeps trying.`);
+  showState(label, tone, `${cause}${age} This page keeps trying.`);
 }
 
 function askForKey() {
+  if (heardAt) return startAfresh(); // the key has been withdrawn since the page was filled
   setText(byId("key-error"), hasKey() ? "The server does not know that key." : "");
-  changeKey("");
+  setKey("");
   document.body.classList.remove("stale");
   showPanels("key-form");
   showState("Key needed", "warn");
   byId("key").focus();
 }
 
-/** Nothing that one key was shown stays for the next. */
-function changeKey(key) {
-  setKey(key);
-  comparison.clear();
-  table.clear();
-  showReplicas([]);
-  showModel("");
-  heardAt = null;
-}
-
 function showPanels(...ids) {
-  for (const id of PANELS) byId(id).hidden = !ids.includes(id);
-}
-
-function showModel(model) {
-  setText(byId("model"), model);
-  document.title = model ? `${model} · loramux` : "loramux";
+  keepingFocus(byId("prompt"), () => {
+    for (const id of PANELS) byId(id).hidden = !ids.includes(id);
+  });
 }
 
 function showState(label, tone, notice = "") {
   setText(byId("state"), label);
   byId("state").dataset.tone = tone;
-  setText(byId("notice"), notice);
+  setNote(byId("notice"), notice);
   byId("notice").dataset.tone = tone === "good" ? "" : tone;
-  byId("notice").hidden = !notice;
   byId("forget-key").hidden = !hasKey();
 }
 
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const key = byId("key").value.trim();
-  // fetch would refuse such a header, in a way that looks like a failure of the network.
-  if (!/^[\x20-\x7e\xa0-\xff]+$/.test(key)) {
-    return setText(byId("key-error"), "That key is blank, or has a character that HTTP cannot carry.");
-  }
-  byId("key").value = "";
-  setText(byId("key-error"), "");
-  changeKey(key);
-  pollForever();
-});
-
-byId("forget-key").addEventListener("click", () => {
-  changeKey("");
-  showPanels();
-  showState("Connecting", "");
-  pollForever();
-});
-
+watchKeyForm(pollForever);
 pollForever();

@@ -3,7 +3,7 @@
 import { byId, fill, setText, showList, slot } from "./dom.js";
 import { countOf, formatBytes, formatCount, formatRate, formatShare } from "./format.js";
 
-const TONES = { serving: "good", draining: "warn", lost: "bad" };
+const TONES = { serving: "good", stalled: "warn", draining: "warn", lost: "bad" };
 
 export function showReplicas(replicas) {
   byId("no-replicas").hidden = replicas.length > 0;
@@ -13,9 +13,10 @@ export function showReplicas(replicas) {
 function showReplica(element, replica) {
   const { adapters, counters } = replica;
   const poolSize = formatBytes(replica.num_pages * replica.page_bytes);
+  const state = replica.stalled_s && replica.state !== "lost" ? "stalled" : replica.state;
   fill(element, {
     name: replica.name,
-    state: replica.state,
+    state,
     hardware: `${replica.device} · ${replica.dtype} · ${poolSize} pool per shard`,
     sequences: `${formatCount(replica.num_running)} / ${formatCount(replica.num_waiting)}`,
     rate: formatRate(replica.tokens_per_s),
@@ -25,7 +26,7 @@ function showReplica(element, replica) {
       : "–",
     preemptions: formatCount(counters.preemptions),
   });
-  slot(element, "state").dataset.tone = TONES[replica.state];
+  slot(element, "state").dataset.tone = TONES[state];
 
   for (const [use, numPages] of Object.entries(replica.pages)) {
     const segment = element.querySelector(`.pool [data-use="${use}"]`);

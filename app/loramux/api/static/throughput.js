@@ -19,6 +19,8 @@ export function showThroughput(status) {
   setText(byId("num-requests"), formatCount(status.num_requests));
   setText(byId("num-queued"), formatCount(status.num_queued));
   setText(byId("num-adapters"), formatCount(status.num_adapters));
+  const hasTenants = Object.keys(status.tenants).length > 0;
+  setText(byId("stored-label"), hasTenants ? "Stored, all tenants" : "Stored adapters");
   draw(now, peak || 1);
 }
 

@@ -1,7 +1,9 @@
 """What each replica reserves from Ray, and which device a shard then uses."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ray
 
@@ -9,8 +11,14 @@ from loramux.config import Settings
 from loramux.errors import SettingsError
 
 # Ray refuses an empty bundle. A whole CPU for each would keep the demo off a two-core machine.
-_TOKEN_CPUS = 0.05
+_NOMINAL_CPUS = 0.05
 _MAX_THREADS_BESIDE_A_GPU = 4
+
+
+class Gpu(NamedTuple):
+    node_id: str
+    id: str
+    """As `CUDA_VISIBLE_DEVICES` names it on that node: an index or a UUID."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +31,31 @@ class Placement:
     @property
     def bundles(self) -> list[dict[str, float]]:
         """The replica's own process takes the first, and shard i the one after i."""
-        shard = {"CPU": _TOKEN_CPUS} | ({"GPU": self.gpus_per_shard} if self.gpus_per_shard else {})
-        return [{"CPU": _TOKEN_CPUS}, *(dict(shard) for _ in range(self.num_shards))]
+        shard = {"CPU": _NOMINAL_CPUS} | (
+            {"GPU": self.gpus_per_shard} if self.gpus_per_shard else {}
+        )
+        return [{"CPU": _NOMINAL_CPUS}, *(dict(shard) for _ in range(self.num_shards))]
 
-    def find_device(self) -> str:
-        """Called in a shard's process."""
+    def claim_device(self, replica_gpus: Sequence[Gpu | None]) -> str:
+        """Called in a shard's process before CUDA starts, with every shard's `assigned_gpu()`.
+
+        Ray hides all GPUs from a process but its own, and NCCL can check peer-to-peer access only
+        between GPUs that it sees. So, as Ray Train does for its workers, each shard is shown all
+        that its replica has on its node. This has not been tried on several real GPUs.
+        """
         if not self.gpus_per_shard:
             return self.device
-        # Ray names the GPU as the machine does, and normally hides all the others from the process.
-        (assigned,) = map(str, ray.get_gpu_ids())
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        return f"cuda:{visible.index(assigned) if assigned in visible else assigned}"
+        own = assigned_gpu()
+        assert own is not None
+        visible = [gpu.id for gpu in replica_gpus if gpu and gpu.node_id == own.node_id]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        return f"cuda:{visible.index(own.id)}"
+
+
+def assigned_gpu() -> Gpu | None:
+    """The GPU that Ray has reserved for this process, if any."""
+    node_id = ray.get_runtime_context().get_node_id()
+    return next((Gpu(node_id, str(gpu_id)) for gpu_id in ray.get_gpu_ids()), None)
 
 
 def plan_placement(settings: Settings, cluster_may_grow: bool = True) -> Placement:

@@ -1,4 +1,9 @@
-"""An engine replica: it starts its shards, watches them, reports for them, and drains them."""
+"""An engine replica: one copy of the model, split over `tensor_parallel` shard actors.
+
+This process holds no weights and sees no requests. It starts the shards, carries their reports to
+the router, and lets them finish their requests when Serve stops it. If one shard dies it kills the
+rest and fails its health check, so that Serve starts a new replica.
+"""
 
 import asyncio
 import logging
@@ -28,10 +33,7 @@ class EngineReplica:
     ) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._max_sequences = settings.max_sequences
-        self._shards = [
-            _start_shard(settings, placement, self._name, tp_rank)
-            for tp_rank in range(settings.tensor_parallel)
-        ]
+        self._shards = await start_shards(settings, placement, self._name)
         leader, *others = self._shards
         address = await leader.open_rendezvous.remote() if others else None
         following = [
@@ -73,6 +75,15 @@ class EngineReplica:
             for shard in self._shards:
                 ray.kill(shard)
             await asyncio.gather(self._reporter.sign_off(), *following, return_exceptions=True)
+
+
+async def start_shards(settings: Settings, placement: Placement, replica: str) -> list[Any]:
+    """One actor in each of the current placement group's shard bundles, each with its device."""
+    tp_ranks = range(settings.tensor_parallel)
+    shards = [_start_shard(settings, placement, replica, tp_rank) for tp_rank in tp_ranks]
+    gpus = await asyncio.gather(*(shard.gpu.remote() for shard in shards))
+    await asyncio.gather(*(shard.claim_device.remote(gpus) for shard in shards))
+    return shards
 
 
 def _start_shard(settings: Settings, placement: Placement, replica: str, tp_rank: int) -> Any:

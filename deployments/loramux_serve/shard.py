@@ -11,7 +11,7 @@ import ray
 
 from loramux.config import Settings
 from loramux.transport.engine_host import EngineHost
-from loramux_serve.placement import Placement, count_threads
+from loramux_serve.placement import Gpu, Placement, assigned_gpu, count_threads
 from loramux_serve.remote import call_locally
 
 if TYPE_CHECKING:
@@ -23,14 +23,21 @@ class ShardActor:
     """It imports torch itself, so that the replica's own process never has to."""
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
-        import torch
-
-        self._settings = settings
-        self._device = placement.find_device()
+        self._settings, self._placement = settings, placement
         self._address = ray.util.get_node_ip_address()
         self._rendezvous: Rendezvous | None = None
         self._host = EngineHost(settings.step_timeout_s)
-        torch.set_num_threads(count_threads(settings, self._device))
+
+    async def gpu(self) -> Gpu | None:
+        return assigned_gpu()
+
+    async def claim_device(self, replica_gpus: list[Gpu | None]) -> str:
+        """Comes before any call that imports torch: CUDA reads the visible GPUs only once."""
+        self._device = self._placement.claim_device(replica_gpus)
+        import torch
+
+        torch.set_num_threads(count_threads(self._settings, self._device))
+        return self._device
 
     async def open_rendezvous(self) -> Address:
         from loramux.engine.distributed.rendezvous import Rendezvous

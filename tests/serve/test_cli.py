@@ -1,10 +1,10 @@
 """The commands against a server in this process, and what `serve` settles before Ray starts."""
 
 import json
+import os
 import socket
 
 import pytest
-import ray
 from typer.testing import CliRunner
 
 from loramux.config import Settings
@@ -15,6 +15,7 @@ from loramux_serve.cli import app, serve
 from loramux_serve.defaults import complete
 from tests.api.checks import answers_like
 from tests.api.test_chat import chat
+from tests.api.test_profile import count_events, keeping_busy
 from tests.serve.cluster import ROOT
 
 
@@ -58,6 +59,15 @@ def test_chat_prints_what_the_api_answers(server):
 
 def test_status_shows_the_replicas(server):
     assert "replica0" in run("status", url=server.url)
+
+
+def test_profile_writes_a_trace_or_says_that_nothing_ran(server, tmp_path):
+    with pytest.raises(LoramuxError, match="took no step"):
+        run("profile", tmp_path / "idle.json", "--seconds", 0.1, url=server.url)
+    with keeping_busy(server):
+        run("profile", tmp_path / "trace.json", "--steps", 2, url=server.url)
+    assert count_events((tmp_path / "trace.json").read_bytes())["Engine.step"] == 2
+    assert not (tmp_path / "idle.json").exists()
 
 
 def test_bench_counts_every_token_and_fails_on_a_failed_request(server):
@@ -139,12 +149,21 @@ def test_each_shard_reserves_a_gpu_if_there_are_any(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("visible", "device"), [("5", "cuda:0"), ("4,5", "cuda:1"), ("", "cuda:5")]
+    ("own", "visible", "device"),
+    [
+        (("a", "5"), "5,2", "cuda:0"),
+        (("a", "2"), "5,2", "cuda:1"),
+        (("b", "GPU-8f"), "5,GPU-8f", "cuda:1"),
+    ],
 )
-def test_a_shard_uses_the_gpu_that_ray_gave_it(monkeypatch, visible, device):
-    monkeypatch.setattr(ray, "get_gpu_ids", lambda: [5])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert plan(monkeypatch, 8).find_device() == device
+def test_a_shard_sees_its_replicas_gpus_on_its_node_and_uses_its_own(
+    monkeypatch, own, visible, device
+):
+    gpus = [placement.Gpu(*each) for each in [("a", "5"), ("b", "5"), ("a", "2"), ("b", "GPU-8f")]]
+    monkeypatch.setattr(placement, "assigned_gpu", lambda: placement.Gpu(*own))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", own[1])
+    assert plan(monkeypatch, 8).claim_device(gpus) == device
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
 
 
 def test_a_key_or_a_url_that_cannot_work_is_named(server):

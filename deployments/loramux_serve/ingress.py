@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from loramux.config import DEFAULT_TENANT, Settings
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
+from loramux_serve.access_log import AccessLog
 from loramux_serve.remote import connect_to_engine, connect_to_router
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-
-_log = logging.getLogger("ray.serve")
 
 
 class _Delegation(Response):
@@ -74,11 +72,10 @@ class Ingress:
             connect_to_router(router, settings),
             connect_to_engine,
         )
-        self._app = create_app(self._gateway)
+        self._app = AccessLog(create_app(self._gateway))
         gc.freeze()  # or each full collection would walk all of torch, and stall every stream
 
     async def __call__(self, request: Request) -> Response:
-        _log.info("%s %r", request.method, request.scope["path"])  # Serve adds the request's id
         return _Delegation(self._app)
 
     async def generate(

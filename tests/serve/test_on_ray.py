@@ -1,13 +1,17 @@
 """One `loramux serve` with a replica of two shards, used and then killed piece by piece."""
 
+import gzip
+import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tests.api.checks import answers_like, check_zoo
 from tests.api.server import wait_for
+from tests.api.test_profile import count_events
 from tests.serve.cluster import ROOT, Cluster, Streams
 
 MODELS, NUM_TOKENS = ["base", "rank_3", "alora"], 60
@@ -16,8 +20,9 @@ MODELS, NUM_TOKENS = ["base", "rank_3", "alora"], 60
 @pytest.fixture(scope="module")
 def cluster(zoo):
     with Cluster() as cluster:
-        cluster.env["PYTHONPATH"] = str(ROOT)
+        cluster.env["PYTHONPATH"] = f"{ROOT}:{cluster.env.get('PYTHONPATH', ROOT)}"
         cluster.serve(
+            launcher=["sh", "-c", 'trap "" INT; exec "$@"', "sh"],  # as a script's `&` starts it
             model=str(zoo.base("llama")),
             served_name="base",
             adapter_dirs=[str(zoo.folder / "adapters")],
@@ -55,7 +60,23 @@ def test_a_request_id_is_returned_and_logged(cluster):
         "/tokenize", json={"prompt": "a"}, headers={"x-request-id": "r-17"}
     )
     assert response.headers["x-request-id"] == "r-17"
-    wait_for(lambda: "r-17" in cluster.serve_log("Ingress"))
+    wait_for(lambda: re.search(r"r-17 .*POST '/tokenize' 200 ", cluster.serve_log("Ingress")))
+    assert not re.search("(GET|POST) / ", cluster.serve_log("Ingress") + cluster.serve_log("proxy"))
+
+
+def test_a_redirected_log_has_no_colour_codes(cluster):
+    assert "(ShardActor pid=" in cluster.log() and "\x1b" not in cluster.log()
+
+
+def test_a_profile_comes_from_the_engines_thread_while_it_serves(cluster, undisturbed):
+    streams = Streams(cluster, MODELS, NUM_TOKENS)
+    with ThreadPoolExecutor() as pool:
+        recording = pool.submit(cluster.http.post, "/v1/profile", json={"steps": 2, "seconds": 30})
+        assert streams.finish() == undisturbed
+        while not recording.done():
+            cluster.client.completions.create(model="base", prompt=[5], max_tokens=4)
+    events = count_events(gzip.decompress(recording.result().content))
+    assert events["Engine.step"] == 2 and events["aten::mm"]
 
 
 @pytest.mark.parametrize("name", ["x-request-id", "x-session-id", "serve_multiplexed_model_id"])
@@ -67,6 +88,7 @@ def test_a_header_that_serve_cannot_decode_is_a_400(cluster, name):
 
 def test_the_handle_works_from_a_second_process(cluster):
     cluster.run(sys.executable, ROOT / "tests/serve/through_handle.py")
+    wait_for(lambda: "CALL generate OK" in cluster.serve_log("Ingress"))
 
 
 def test_a_disconnect_reaches_the_engine(cluster):
@@ -95,12 +117,12 @@ def test_streams_survive_a_shard_and_the_router_dying_together(cluster, undistur
     cluster.wait_for_replicas(1, without=before)
 
 
-def test_sigterm_lets_streams_finish_and_leaves_no_process(cluster, undisturbed):
+def test_sigint_lets_streams_finish_and_leaves_no_process(cluster, undisturbed):
     processes, shards = cluster.processes(""), cluster.processes("ShardActor")
     streams = Streams(cluster, MODELS, NUM_TOKENS)
     for shard in shards:  # so that no stream ends before the signal has been seen
         shard.suspend()
-    cluster.server.send_signal(signal.SIGTERM)
+    cluster.server.send_signal(signal.SIGINT)
     wait_for(lambda: "shutting down" in cluster.http.get("/health").text)
     for shard in shards:
         shard.resume()

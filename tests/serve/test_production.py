@@ -57,3 +57,10 @@ def test_only_ports_that_need_rays_token_are_open_beyond_loopback(cluster):
     for port in exposed:  # Serve's gRPC, and not our routes
         with pytest.raises(httpx.TransportError):
             httpx.get(f"http://127.0.0.1:{port}/health")
+
+
+def test_the_log_names_each_route_and_sigterm_stops_the_server(cluster):
+    assert "POST '/v1/completions' 200 " in cluster.serve_log("Ingress")
+    assert "POST / " not in cluster.serve_log("Ingress")
+    cluster.server.terminate()
+    assert cluster.server.wait(120) == 0

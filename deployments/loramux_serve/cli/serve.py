@@ -9,6 +9,7 @@ import re
 import shlex
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,10 +42,20 @@ def serve(
 
 def _start(settings: Settings, ray_address: str | None) -> None:
     _check_before_starting(settings, is_local=ray_address is None)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not (sys.stdout.isatty() and sys.stderr.isatty()):
+        # Ray colours the name before each line of a worker's, and its count of repeated lines.
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    _interrupt_on_signals()
     with contextlib.suppress(KeyboardInterrupt), _connect(ray_address):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own
+        _interrupt_on_signals()  # Ray has put in its own handler
         _run(settings, is_local=ray_address is None)
+
+
+def _interrupt_on_signals() -> None:
+    """SIGINT too: a script's `loramux serve &` begins with it ignored, and Python leaves it so."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
 
 
 def _check_before_starting(settings: Settings, is_local: bool) -> None:
@@ -103,7 +114,9 @@ def _run(settings: Settings, is_local: bool) -> None:
         f"Loading {settings.model} on {placement.device}: {settings.replicas} replica(s) of "
         f"{settings.tensor_parallel} shard(s). A first start also downloads it"
     )
-    serve.start(http_options={"host": settings.host, "port": settings.port})
+    # The proxy would log each request again, under the route `/`. A cluster's logs are not ours.
+    logs = {"enable_access_log": False} if is_local else None
+    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=logs)
     try:
         try:
             serve.run(assemble(settings, max_failures=1), name=APP_NAME)

@@ -1,4 +1,9 @@
-"""loramux on Ray Serve. `loramux_serve:build_app` is the application's import path."""
+"""loramux on Ray Serve. `loramux_serve:build_app` is the application's import path.
+
+`app.py` joins three deployments: `ingress.py` answers HTTP, `router.py` decides where requests run,
+and each `replica.py` starts one `shard.py` actor for each GPU. They are thin wrappers around
+classes of `loramux`, which know nothing of Ray. `cli/` is the `loramux` command.
+"""
 
 from typing import TYPE_CHECKING
 

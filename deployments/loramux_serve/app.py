@@ -13,7 +13,8 @@ from loramux_serve.placement import plan_placement
 from loramux_serve.replica import EngineReplica
 from loramux_serve.router import RouterReplica
 
-# Admission is the router's job. Serve's own limit would queue open streams out of its sight.
+# The router admits and queues requests. Under Serve's own limit on ongoing requests, some would
+# wait in Serve, where no quota, fair share or deadline of ours applies.
 _UNLIMITED = 1_000_000
 # In Serve's throughput mode handles speak gRPC, whose default of 4 MiB a message is less than an
 # adapter's tensors, a long list of names, or all that an ingress tells a restarted router.
@@ -43,7 +44,7 @@ def assemble(settings: Settings, max_failures: int) -> serve.Application:
     router = serve.deployment(
         RouterReplica,
         name="Router",
-        graceful_shutdown_timeout_s=1,  # its long polls never end, and its callers start afresh
+        graceful_shutdown_timeout_s=1,  # long polls never stop coming, and callers reconnect
         logging_config={"enable_access_log": False},
         **common,
     ).bind(settings)

@@ -1,4 +1,8 @@
-"""Scales the engine replicas on the router's count of sequences, since Serve sees none of them."""
+"""Scales the engine replicas by the router's count of running and queued sequences.
+
+Serve's own policy counts requests through a deployment's handle. Ours go straight to shard 0, so
+it would always see none.
+"""
 
 import math
 from typing import Any

@@ -12,7 +12,7 @@ from loramux.demo import DEMO_ADAPTERS
 
 
 def complete(settings: Settings) -> Settings:
-    """Settle them, before the settings travel to other processes."""
+    """Fill in `state_dir` and the demo's adapters, before other processes get the settings."""
     settled: dict[str, Any] = {"state_dir": settings.state_dir or default_state_dir(settings.model)}
     if "model" not in settings.model_fields_set:
         demo = {name: str(folder) for name, folder in DEMO_ADAPTERS.items()}

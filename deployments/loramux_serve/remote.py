@@ -13,8 +13,9 @@ from loramux.transport.messages import MAX_OUTAGE_S
 
 
 class Remote:
-    """Wraps the `call` method of an actor or of a Serve deployment, which is `call_locally`.
+    """`await Remote(actor.call, ...).poll(1)` runs `poll(1)` on an object inside the actor.
 
+    `call` is a method of an actor or a Serve deployment that hands its work to `call_locally`.
     Errors of loramux's own arrive as themselves. Any other failure is an `UnavailableError`.
     """
 

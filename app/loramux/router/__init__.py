@@ -1,5 +1,14 @@
-"""The router: queues, quotas, adapter affinity and the state of the fleet, in plain Python.
+"""The router: the one process that decides which request runs next, and on which replica.
 
-`sessions.py` follows each request. The adapter registry resolves its name, `admission.py` lets it
-in, `fair_queue.py` orders it, and `policy.py` picks one of the replicas in `fleet.py`.
+It is plain Python, and sees no prompt or token. An ingress (a process that answers HTTP) asks it
+for a lease, which fixes an adapter's version, and then hands in a ticket for each sequence and
+waits for a grant, which names a replica. `transport/messages.py` defines those.
+
+    router.py       the methods that other processes call
+    sessions.py     what each ingress holds and waits for; start here to follow a request
+    admission.py    quotas and deadlines: whether a request is let in
+    fair_queue.py   the order in which waiting sequences go
+    policy.py       the replica that each goes to
+    fleet.py        the replicas' last reports
+    listing.py, metrics.py    what operators see
 """

@@ -1,4 +1,8 @@
-"""The order in which waiting sequences get grants: by tenant, then by adapter, then by age."""
+"""Weighted fair queueing of the sequences that wait for room on a replica.
+
+Each waiting sequence is a ticket. The tenant that has had the fewest tokens for its weight goes
+first; within a tenant the adapters take turns; within an adapter the oldest ticket goes first.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -17,6 +21,7 @@ class _AdapterTickets:
 
     tickets: OrderedDict[str, Ticket] = field(default_factory=OrderedDict)
     left_in_turn: int = 0
+    """How many more may leave before the tenant's next adapter has its turn."""
 
 
 @dataclass
@@ -41,7 +46,7 @@ class FairQueue:
         self._tenants: dict[str, _Tenant] = {}
         self._waiting: dict[str, _Tenant] = {}
         self._tickets: dict[str, Ticket] = {}
-        self._last_service = 0.0
+        self._last_service = 0.0  # the least of any waiting tenant, when a ticket last left
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -52,7 +57,8 @@ class FairQueue:
     def add(self, ticket: Ticket) -> None:
         tenant = self._tenant(ticket.tenant)
         if ticket.tenant not in self._waiting:
-            # Idleness earns no credit, or a returning tenant would shut out all the others.
+            # A tenant that was idle starts level with the others. If it kept its low count, it
+            # would shut them all out until it had caught up.
             tenant.service = max(tenant.service, self._last_service)
             self._waiting[ticket.tenant] = tenant
         group = tenant.groups.setdefault(ticket.version, _AdapterTickets())
@@ -73,7 +79,7 @@ class FairQueue:
             del self._waiting[ticket.tenant]
 
     def candidates(self) -> Iterator[Ticket]:
-        """The oldest ticket of each adapter, most deserving first."""
+        """The oldest ticket of each adapter, in the order in which they should go."""
         for tenant in sorted(self._waiting.values(), key=lambda tenant: tenant.service):
             for group in islice(tenant.groups.values(), LOOKAHEAD_GROUPS):
                 yield next(iter(group.tickets.values()))

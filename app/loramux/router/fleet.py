@@ -1,4 +1,9 @@
-"""The replicas as the router last heard of them, and which of them may be given grants."""
+"""The fleet: every engine replica, as its last report to the router described it.
+
+A replica is `serving` while it may be sent new sequences, `draining` while it finishes its last
+ones before it stops, and `lost` from when an ingress's call to it fails until it reports again.
+One that sends no report for `SILENCE_LIMIT_S` is forgotten.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +15,7 @@ from loramux.router.policy import AffinityPolicy
 from loramux.transport.messages import SILENCE_LIMIT_S, Report
 
 SUSPENSION_S = 2.0
-"""A replica that an ingress has lost is barred this long, in case a last report is on its way."""
+"""A lost replica stays lost this long, since a report that it sent before dying may yet come."""
 RATE_WINDOW_S = 1.0
 STALL_S = 3.0
 """A replica that ends no step, or sends no report, for this long is shown as stalled."""
@@ -18,6 +23,8 @@ STALL_S = 3.0
 
 @dataclass
 class Member:
+    """One replica. `counted_at` and `counted_tokens` mark where its rate's window began."""
+
     report: Report
     heard_at: float
     counted_at: float

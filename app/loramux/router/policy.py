@@ -1,4 +1,11 @@
-"""Which replica each sequence goes to. Plain Python: no clock, no network, no tensors."""
+"""Load balancing with adapter affinity: which replica each sequence goes to.
+
+A sequence goes to the replica with the lowest score. The score is the number of sequences that the
+replica has been granted, plus a cost for each thing that it lacks: the adapter in its batch, in its
+GPU pool or in its host memory, and the prompt's beginning in its prefix cache.
+
+There is no clock, network or tensor here, so benchmarks/routing_simulation.py runs this very code.
+"""
 
 import itertools
 from collections import Counter, OrderedDict
@@ -8,13 +15,16 @@ from dataclasses import dataclass, field
 from loramux.router.fair_queue import FairQueue
 from loramux.transport.messages import Grant, Ticket
 
-# What it costs to send a sequence to a replica, on top of that replica's load, as fractions of its
-# spare grants. They add up to 1, so a replica whose batch has room always beats a full one: no
-# affinity leaves a GPU idle while requests wait. benchmarks/routing_simulation.py tries them.
+# The costs, as fractions of `spare_grants`: the sequences that a replica takes beyond a full batch.
+# The worst case (new in the batch, read from the store, no prefix cached) adds up to 1. So a
+# replica with room in its batch always beats one that can take no more, and affinity never leaves a
+# GPU idle while requests wait.
 NEW_IN_BATCH_COST = 0.35
 """Every step reads each adapter in the batch once, however many sequences share it."""
 UPLOAD_COST = 0.15
+"""The adapter is in the replica's host memory, and must be copied to its pool."""
 READ_COST = 0.45
+"""The adapter must first be read from the store."""
 PREFIX_MISS_COST = 0.2
 
 MAX_REMEMBERED_PREFIXES = 4096
@@ -81,7 +91,8 @@ class AffinityPolicy:
 
     def choose(self, ticket: Ticket, replicas: list[ReplicaLoad]) -> ReplicaLoad:
         """The best replica for `ticket`, which may be a full one that is worth waiting for."""
-        # Among equals cold adapters go round, or a quiet fleet would use one replica's memory only.
+        # A tie goes to the replica that has gone longest without loading an adapter. Otherwise a
+        # quiet fleet would load every adapter into the first replica.
         spare = self.spare_grants
         return min(replicas, key=lambda r: (r.num_granted + spare * _cost(ticket, r), r.last_load))
 

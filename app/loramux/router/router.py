@@ -1,4 +1,8 @@
-"""The router: the one place that knows every name, every queue and every replica."""
+"""The router's interface: every method that an ingress or a replica calls on it.
+
+It joins the adapter registry to the other files of this folder. Only the registry is stored: after
+a restart, the ingresses restate their requests and the replicas report again.
+"""
 
 import asyncio
 import time
@@ -20,7 +24,7 @@ TICK_S = 1.0
 
 
 class Router:
-    """Every public method is a coroutine, because ingresses and replicas call from afar."""
+    """Every public method is a coroutine, because its callers are in other processes."""
 
     def __init__(self, settings: Settings, names: NameIndex) -> None:
         clock = time.monotonic

@@ -1,4 +1,13 @@
-"""The leases and grants of every ingress: the router's half of what `RouterClient` says."""
+"""Follows each request through the router. The other end is `transport/router_client.py`.
+
+A session is all that one ingress holds (leases and grants) or waits for. A request's messages are:
+
+    Acquire -> Lease     its adapter's name becomes a version, which is kept until the release
+    Ticket  -> Grant     one of its sequences queues, and is given a replica
+    Release              either is given back
+
+A `Refusal` may come in place of an answer. If an ingress falls silent, its session is released.
+"""
 
 import asyncio
 import contextlib
@@ -62,6 +71,7 @@ class Sessions:
         self._queued: dict[str, tuple[_Session, float]] = {}  # whose ticket, and since when
 
     async def exchange(self, ingress: str, messages: list[Message], afresh: bool) -> list[Answer]:
+        """With `afresh`, `messages` restate all that the ingress holds, and replace its session."""
         if afresh:
             self._drop(ingress)
             self._sessions[ingress] = _Session(self._clock())
@@ -72,7 +82,7 @@ class Sessions:
             except LoramuxError as error:
                 self._refuse(session, message.id, error)
         self.dispatch()
-        await asyncio.sleep(0)  # look-ups that need no I/O finish now, and make this reply
+        await asyncio.sleep(0)  # lets look-ups that need no I/O finish in time for this reply
         answers, session.answers = session.answers, []
         return answers
 
@@ -83,7 +93,7 @@ class Sessions:
                 while True:
                     await session.answered.wait()
                     session.answered.clear()
-                    await asyncio.sleep(0)  # an exchange under way takes them itself
+                    await asyncio.sleep(0)  # an exchange under way may carry the answers off first
                     if session.answers:
                         break
         return bool(session.answers)

@@ -4,5 +4,7 @@
     RouterClient --- leases, grants --> Router <-- reports --- Reporter
     EngineClient --------- requests, aborts, polls ----------> EngineHost -> Engine
 
-The router decides and counts. Prompts and tokens go straight between an ingress and an engine.
+An ingress is a process that answers HTTP. The router only decides where a sequence runs, and counts
+its tokens: prompts and tokens go straight between an ingress and an engine. `messages.py` explains
+leases and grants. Ray carries the calls, but nothing here knows that.
 """

@@ -1,4 +1,8 @@
-"""An ingress's line to one replica: requests go in batches, and one long poll brings all tokens."""
+"""An ingress's connection to one replica, whose end of it is `engine_host.py`.
+
+A remote call for each token would be too slow. So new requests and aborts are sent in batches, and
+a single long poll fetches the tokens of all of this ingress's requests together.
+"""
 
 import asyncio
 import logging
@@ -10,9 +14,9 @@ from loramux.engine.messages import Output, Request
 from loramux.transport.engine_host import EngineHost
 from loramux.transport.messages import SILENCE_LIMIT_S
 
-# Each call takes about a millisecond of the GIL that the engine's loop needs, and each chunk that
-# a poll brings costs the ingress 0.1 ms. So calls are spaced out as the engine fills, which keeps
-# it near 5,000 chunks a second, while a lone request is not delayed.
+# Each call holds the GIL that the engine's loop needs for about a millisecond, and each chunk that
+# a poll brings costs the ingress 0.1 ms. So the pause between calls grows with the engine's load.
+# That holds a full engine near 5,000 chunks a second, and does not delay a lone request.
 PAUSE_PER_REQUEST_S = 0.0002
 MAX_PAUSE_S = 0.05
 
@@ -45,7 +49,7 @@ class EngineClient:
         self._streams: dict[str, _Stream] = {}
         self._unsent: dict[str, Request] = {}
         self._aborts: list[str] = []
-        self._has_mail = asyncio.Event()
+        self._has_unsent = asyncio.Event()
         self._pause_s = 0.0
 
     async def generate(self, request: Request, receive: Callable[[Output], bool]) -> None:
@@ -56,13 +60,13 @@ class EngineClient:
         ended = asyncio.get_running_loop().create_future()
         self._streams[request.id] = _Stream(receive, ended)
         self._unsent[request.id] = request
-        self._has_mail.set()
+        self._has_unsent.set()
         try:
             await ended
         finally:
             if self._streams.pop(request.id, None) and not self._unsent.pop(request.id, None):
                 self._aborts.append(request.id)
-                self._has_mail.set()
+                self._has_unsent.set()
 
     async def run(self) -> None:
         try:
@@ -83,8 +87,8 @@ class EngineClient:
 
     async def _send(self, host: EngineHost) -> None:
         while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
             requests, aborts = list(self._unsent.values()), self._aborts
             self._unsent, self._aborts = {}, []
             await host.send(self._id, requests, aborts)

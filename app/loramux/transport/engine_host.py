@@ -1,4 +1,9 @@
-"""Runs an engine on its own thread, and keeps its outputs until an ingress has fetched them."""
+"""Lets other processes use an engine, from inside shard 0. Its callers are `EngineClient`s.
+
+The engine steps on a thread of its own, and takes commands from an inbox between steps. Each output
+goes to the outbox of the ingress that sent the request, and stays there until that ingress's next
+poll acknowledges it. The requests of an ingress that stops polling are aborted.
+"""
 
 from __future__ import annotations
 
@@ -111,7 +116,7 @@ class EngineHost:
             for version in directive.obsolete:
                 self._inbox.put(partial(self._engine.forget, version))
         num_unread = sum(len(outbox.rows) for outbox in self._outboxes.values())
-        step_s = time.monotonic() - self._turned_at
+        step_s = time.monotonic() - self._looped_at
         return Report(self._engine.limits, self._status, len(self._owners) + num_unread, step_s)
 
     async def profile(self, max_steps: int, max_seconds: float) -> Trace:
@@ -163,7 +168,7 @@ class EngineHost:
                 outbox.filled.set()
 
     def _check(self) -> None:
-        if time.monotonic() - self._turned_at > self._step_timeout_s:
+        if time.monotonic() - self._looped_at > self._step_timeout_s:
             self._fail(f"a step has taken more than {self._step_timeout_s:g} s")
         if self._failure:
             raise UnavailableError(f"The engine is down: {self._failure}")
@@ -183,15 +188,15 @@ class EngineHost:
         except Exception as error:
             tell_loop(started.set_exception, error)
             return
-        self._turned_at = status_at = time.monotonic()
+        self._looped_at = status_at = time.monotonic()
         tell_loop(started.set_result, None)
         try:
             while self._obey_inbox():
                 if outputs := self._step():
                     tell_loop(self._deliver, outputs)
-                self._turned_at = time.monotonic()
-                if self._turned_at - status_at >= STATUS_INTERVAL_S:
-                    self._status, status_at = self._engine.status(), self._turned_at
+                self._looped_at = time.monotonic()
+                if self._looped_at - status_at >= STATUS_INTERVAL_S:
+                    self._status, status_at = self._engine.status(), self._looped_at
             if self._recording:
                 self._recording.stop()
             self._engine.close()

@@ -28,14 +28,14 @@ class Acquire(NamedTuple):
 
 
 class Lease(NamedTuple):
-    """Sent back to a restarted router, it says that the version is still in use."""
+    """The answer to `Acquire`. An ingress sends it back to tell a restarted router it holds it."""
 
     id: str
     tenant: str
     name: str | None
     adapter: AdapterRef | None
     max_model_len: int | None
-    """None until a replica has said."""
+    """The engines' limit on a sequence's tokens. None until a replica has reported."""
 
 
 class Ticket(NamedTuple):
@@ -50,11 +50,11 @@ class Ticket(NamedTuple):
     """Hashes of ever longer beginnings of the prompt."""
     deadline_s: float | None = None
     admitted: bool = False
-    """Its request is judged by another ticket, so no limit turns this one away."""
+    """Another ticket of the same request faces the limits, so this one is never turned away."""
 
 
 class Grant(NamedTuple):
-    """Sent back to a restarted router, it says that the sequence is still running there."""
+    """The answer to `Ticket`. An ingress sends it back to tell a restarted router it holds it."""
 
     ticket: Ticket
     replica: str
@@ -109,6 +109,7 @@ class Directive:
 
     pinned: frozenset[AdapterRef] = field(default_factory=frozenset)
     obsolete: frozenset[str] = field(default_factory=frozenset)
+    """Versions that it holds and should drop, since no name or request refers to them."""
     num_granted: int = 0
     """Grants given out on this replica, whether or not their requests have reached it."""
     fleet_demand: int = 0

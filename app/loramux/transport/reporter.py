@@ -12,7 +12,7 @@ IDLE_SLOWDOWN = 4
 
 
 class Reporter:
-    """Runs beside the replica, not in shard 0, so that it can notice shard 0 freezing."""
+    """Runs in the replica's own process, not shard 0's, so that it notices if shard 0 freezes."""
 
     def __init__(self, replica: str, host: EngineHost, router: RouterCalls) -> None:
         self._replica = replica

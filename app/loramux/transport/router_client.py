@@ -1,4 +1,11 @@
-"""An ingress's line to the router: all its messages travel in batches, one call at a time."""
+"""An ingress's connection to the router, whose end of it is `router/sessions.py`.
+
+    async with client.lease(tenant, "sql") as lease:          # the name's version is now fixed
+        async with client.grant(ticket, usage) as replica:    # waits in the router's queue
+            ...                                               # run the sequence on `replica`
+
+The messages of all requests travel together in batches, one call at a time.
+"""
 
 import asyncio
 import contextlib
@@ -39,7 +46,7 @@ class RouterClient:
         self._router = router
         self._id = uuid.uuid4().hex[:12]
         self._numbers = itertools.count()
-        self._standing: dict[str, Message] = {}
+        self._standing: dict[str, Message] = {}  # all that it holds or awaits, by id
         self._unanswered: dict[str, asyncio.Future[Answer]] = {}
         self._unsent: list[Message] = []
         self._wake = asyncio.Event()
@@ -92,7 +99,7 @@ class RouterClient:
         loop, afresh = asyncio.get_running_loop(), True
         give_up_at = loop.time() + MAX_OUTAGE_S
         while True:
-            if not afresh:  # calls that fail at once all belong to one outage
+            if not afresh:  # the last call worked, so an outage would begin now
                 give_up_at = loop.time() + MAX_OUTAGE_S
             messages = list(self._standing.values()) if afresh else self._unsent
             self._unsent = []

@@ -7,12 +7,18 @@
 """
 
 import hashlib
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.surface import find_breaks, list_surface
-from tests.surface.declared import describe_function, describe_schema
+from tests.surface.declared import (
+    describe_function,
+    describe_schema,
+    leads_somewhere,
+    shown_import_paths,
+)
 from tests.zoo import cached_zoo
 
 RELEASED = Path(__file__).parent / "surface/released.txt"
@@ -40,6 +46,18 @@ def test_all_that_was_ever_offered_still_is(surface):
 def test_no_name_becomes_public_unnoticed(surface):
     new = sorted(surface - read(RELEASED, ADDED))
     assert new == [], "if these are to stay for good, run python -m tests.test_public_names"
+
+
+def test_each_import_path_in_the_docs_and_examples_works():
+    paths = shown_import_paths()
+    assert "loramux:LLM" in paths and [each for each in paths if not leads_somewhere(each)] == []
+
+
+def test_each_route_has_its_answer_listed(surface):
+    """OpenAPI tells what a route takes. What it gives is known only if `observed.py` calls it."""
+    routes = [line for line in surface if re.fullmatch(r"http: [A-Z]+ \S+", line)]
+    answered = {line.partition(" 200 is ")[0] for line in surface if " 200 is " in line}
+    assert len(routes) > 20 and sorted(set(routes) - answered) == []
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The part of the public surface that signatures, schemas and the docs declare."""
 
-import contextlib
 import dataclasses
 import inspect
 import json
@@ -91,18 +90,28 @@ def python_names():
     yield from methods(f"get_app_handle({loramux_serve.APP_NAME!r})", Ingress)
 
 
-def import_paths(known):
-    """Those that the docs and examples show, and those of `known` that still lead somewhere."""
+def shown_import_paths():
+    """Every dotted name and every `from ... import` of ours in the docs and examples."""
     pages = [ROOT / "README.md", ROOT / "serve_config.yaml", *ROOT.glob("docs/*.md")]
     text = "\n".join(page.read_text() for page in [*pages, *ROOT.glob("examples/*.*")])
-    paths = {line.removeprefix("import: ") for line in known if line.startswith("import: ")}
-    paths |= set(re.findall(r"(?<![\w/-])loramux(?:_serve)?(?:[.:][A-Za-z_]\w*)+", text))
-    for module, names in re.findall(r"^from (loramux[\w.]*) import (.+)", text, re.MULTILINE):
-        paths |= {f"{module}:{name}" for name in names.split(", ")}
-    for path in paths:
-        with contextlib.suppress(ImportError, AttributeError, ValueError):
-            pkgutil.resolve_name(path)
-            yield path
+    paths = set(re.findall(r"(?<![\w/-])loramux(?:_serve)?(?:[.:][A-Za-z_]\w*)+", text))
+    for module, names in re.findall(r"from (loramux[\w.]*) import (\([^)]*|[\w, ]+)", text):
+        paths |= {f"{module}:{name}" for name in re.findall(r"(\w+)(?: as \w+)?", names)}
+    return paths
+
+
+def leads_somewhere(path):
+    try:
+        pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError):
+        return False
+    return True
+
+
+def import_paths(known):
+    """Of those that are shown now, or were in `known`, the ones that work."""
+    earlier = {line.removeprefix("import: ") for line in known if line.startswith("import: ")}
+    return filter(leads_somewhere, shown_import_paths() | earlier)
 
 
 def settings():

@@ -104,6 +104,8 @@ def responses(server, entry, admin_key, user_key):
             yield from call(f"POST {prefix}/unload_lora_adapter", {"lora_name": "other"})
     for path in ["/", "/health", "/metrics", "/v1/status", "/v1/models", "/v1/models/{model}"]:
         yield from call(f"GET {path}")
+    yield from call("GET /v1/status/summary")
+    yield from call("POST /v1/profile", {"seconds": 0.01})
     yield from call("GET /v1/adapters")
     yield from call("GET /v1/adapters/{name}")
 

@@ -31,6 +31,7 @@ spec:
           ingress_replicas: 2
           state_dir: s3://example-bucket/loramux/state
           allowed_sources: [s3://example-bucket/adapters/]
+          # allow_open_metrics: true  # behind the inference gateway, whose scraper has no key
           tenants:
             platform:
               admin: true

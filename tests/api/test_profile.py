@@ -103,3 +103,13 @@ def test_only_an_admin_records_and_a_replica_that_dies_meanwhile_is_a_503(zoo, t
             wait_for(lambda: server.replicas["replica0"].host._recording)
             server.kill_replica(server.replicas["replica0"])
             assert recording.result() == 503
+
+
+@pytest.mark.gpu
+def test_a_trace_on_a_gpu_holds_the_kernels_of_its_graphs(zoo, tmp_path):
+    with Server(zoo.base("llama"), tmp_path, device="cuda") as server, keeping_busy(server):
+        response = server.http.post("/v1/profile", json={"steps": 20, "seconds": 30})
+    events = json.loads(gzip.decompress(response.content))["traceEvents"]
+    launches = {each["args"]["correlation"] for each in events if "GraphLaunch" in each["name"]}
+    kernels = [each for each in events if each.get("cat") == "kernel"]
+    assert any(each["args"]["correlation"] in launches for each in kernels)

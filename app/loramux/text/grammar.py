@@ -24,7 +24,7 @@ Schema = Mapping[str, Any]
 
 MAX_SCHEMA_BYTES = 2**20
 """Of a response format, or of all the tools that a forced call chooses among."""
-TRIAL_CPU_S = 0.45
+TRIAL_CPU_S = 0.4
 """The engine takes as long again, which keeps the two within a second."""
 
 _TRIAL_WALL_S = 30.0

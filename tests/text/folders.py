@@ -184,7 +184,7 @@ PLACES = [in_the_config, listed_in_the_config, in_a_file_beside_stale_ones, in_t
 
 def as_a_trainer_saves_it(base, folder):
     """With a new pad token and a new word, and with truncation and padding left switched on."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, mistral_format=False)
     tokenizer.add_special_tokens({"pad_token": "<new pad>"})
     tokenizer.add_tokens([tokenizers.AddedToken("<new>", lstrip=True)])
     tokenizer(["a", "b"], truncation=True, padding="max_length", max_length=4)

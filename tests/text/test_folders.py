@@ -39,7 +39,7 @@ def load(folder):
 
 
 def assert_agree(ours, folder):
-    theirs, draw = AutoTokenizer.from_pretrained(folder), random.Random(0)
+    theirs, draw = AutoTokenizer.from_pretrained(folder, mistral_format=False), random.Random(0)
     for _ in range(20):
         text = "".join(draw.choices(WORDS, k=draw.randint(1, 8)))
         token_ids = theirs.encode(text)

@@ -1,4 +1,4 @@
-"""The one path that every request takes. HTTP routes and handle methods are thin fronts on it.
+"""The one path that every request takes. HTTP routes and the Ray handle's methods all do this:
 
 async with gateway.open(tenant, "sql") as model:           # name -> version -> tokenizer
     prompt = await gateway.encode(model, "Some text")

@@ -30,7 +30,9 @@ MAX_DEATHS = 3
 MAX_ATTEMPTS = 20
 """These also count replicas that proved dead before the sequence was sent to them."""
 EXPECTED_OUTPUT_TOKENS = 256
+"""The most that a tenant is charged in advance for an answer. Its real length settles that."""
 SHORTEST_ROUTED_PREFIX = 256
+"""The router sends prompts with the same beginning to one replica, from this many tokens on."""
 
 _log = logging.getLogger(__name__)
 
@@ -205,7 +207,8 @@ class Generation:
             self._wake.set()
             return transcript.finish_reason is not None
 
-        # Limits judge a request's first ticket only, or a large request might never get in whole.
+        # Quotas and the queue's limit judge only a request's first sequence. Otherwise a large
+        # request might never get all of its sequences in.
         admitted = bool(index or attempt)
         pays_prompt = index % self.job.n == 0 and index // self.job.n not in self._charged_prompts
         ticket, usage = _ticket(request, left_s, admitted, pays_prompt), Usage()
@@ -243,6 +246,7 @@ class Generation:
 def _ticket(
     request: Request, deadline_s: float | None, admitted: bool, pays_prompt: bool
 ) -> Ticket:
+    """What the router needs to queue and place a sequence. It never sees the tokens."""
     prompt, max_tokens = request.prompt_token_ids, request.params.max_tokens
     version = request.adapter.version if request.adapter else None
     expected_tokens = EXPECTED_OUTPUT_TOKENS if max_tokens is None else max_tokens

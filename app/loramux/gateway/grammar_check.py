@@ -1,4 +1,4 @@
-"""The trial that each new grammar must pass before an engine sees it."""
+"""Runs `text/grammar.py`'s trial compilation off the event loop, once for each grammar."""
 
 import asyncio
 import hashlib

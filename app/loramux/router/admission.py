@@ -1,4 +1,8 @@
-"""Whether a request is let in: its tenant's quotas, the length of the queue, and its deadline."""
+"""Whether a request is let in: its tenant's quotas, the length of the queue, and its deadline.
+
+`tokens_per_minute` is a token bucket that holds one minute's tokens. It is kept as one time for
+each tenant: when the bucket will be full again.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -22,7 +26,7 @@ class AdmissionControl:
         self.num_requests: Counter[str] = Counter()
         """Leases held or being looked up, by tenant."""
         self._repaid_at: dict[str, float] = {}
-        """When each tenant's tokens so far will have been earned at its rate."""
+        """When each tenant's bucket will be full again."""
         self._finished_at: deque[float] = deque(maxlen=_PACE_SAMPLES)
 
     def check_request(self, tenant: str) -> None:

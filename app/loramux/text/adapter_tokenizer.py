@@ -51,7 +51,7 @@ class OwnVocabulary:
 
 
 class AdapterTokenizerFiles:
-    """Use it under `blaming_the_tokenizer`, since any field may hold anything."""
+    """The files' contents. Any field may hold anything: call under `blaming_the_tokenizer`."""
 
     def __init__(self, location: str) -> None:
         try:
@@ -127,16 +127,16 @@ class AdapterTokenizerFiles:
 
 
 class AdapterVocabularies:
-    """Shared by content: most trainers save the same 10 MB with every adapter."""
+    """Adapters' own vocabularies, one for each distinct content: trainers save many copies."""
 
     def __init__(self, base: Vocabulary | None = None, base_folder: Path | None = None) -> None:
         self._base, self._base_folder = base, base_folder
         self._in_use = weakref.WeakValueDictionary[bytes, OwnVocabulary]()
-        # Parsing holds the GIL, so a trainer's every checkpoint would otherwise stall the streams.
+        # The latest outlives its adapter, for a trainer's next checkpoint: loading holds the GIL.
         self._latest: deque[OwnVocabulary] = deque(maxlen=1)
 
     def read(self, saved: AdapterTokenizerFiles) -> OwnVocabulary | None:
-        """It stays shared while someone holds the result."""
+        """None if the adapter has none. It is cached for as long as a caller keeps it."""
         if not (files := saved.vocabulary_files()):
             return None
         key = b"".join(hashlib.sha256(content).digest() for content in files.values())
@@ -176,7 +176,7 @@ class AdapterVocabularies:
 
     @cached_property
     def _base_steps(self) -> list[tokenizer_steps.Saved]:
-        """As loaded and as published, since transformers rebuilds some and trainers save either."""
+        """The base's steps as transformers rebuilt them and as published: trainers save either."""
         forms = [self._base and self._base.backend.to_str().encode(), self._of_base(_FAST)]
         pipelines = [orjson.loads(form) for form in forms if form]
         return [{stage: each.get(stage) for stage in tokenizer_steps.STAGES} for each in pipelines]

@@ -1,4 +1,7 @@
-"""Text to tokens, for the base model or for an adapter that brings its own way of doing it."""
+"""Text to tokens, for the base model or for an adapter with tokenizer files of its own.
+
+transformers loads the files, and the `tokenizers` pipeline that it builds is all that is kept.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,7 @@ class Tokenizer:
     control_tokens: tuple[str, ...] = ()
     """With `sanitize_control_tokens`, the tokens that only the template may write."""
     _shared: AdapterVocabularies = field(default_factory=AdapterVocabularies, repr=False)
-    _own: OwnVocabulary | None = field(default=None, repr=False)  # keeps it shared
+    _own: OwnVocabulary | None = field(default=None, repr=False)  # `_shared` holds it weakly
 
     @classmethod
     def load(cls, description: ModelDescription) -> Tokenizer:
@@ -158,7 +161,7 @@ class Tokenizer:
         return self.vocabulary
 
     def _refuse_control_tokens(self, inputs: object) -> None:
-        """transformers spells such a token out as plain text. Encoding it would be a forgery."""
+        """transformers would encode such a token as plain text, which is not implemented here."""
         text = json.dumps(inputs, ensure_ascii=False, default=str) if self.control_tokens else ""
         for token in self.control_tokens:
             if json.dumps(token, ensure_ascii=False)[1:-1] in text:

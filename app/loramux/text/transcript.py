@@ -1,4 +1,8 @@
-"""One request's engine outputs, turned into text as they arrive."""
+"""One sequence's engine outputs, turned into text as they arrive.
+
+Each token goes through `detokenizer.py`, which waits for whole characters, and `stop_strings.py`,
+which holds back what may begin a stop string. So text can lag behind its tokens.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +30,7 @@ _PLAIN_TEXT = TextOptions()
 
 
 class Transcript:
-    """Collects the outputs of one sequence, over all of its attempts.
+    """Collects the outputs of one sequence, across every replica that it runs on.
 
     A stop string sets `finish_reason` while the engine is still generating: the caller then aborts
     the request, and later outputs are ignored.
@@ -120,7 +124,11 @@ class Transcript:
         return text + detokenizer.flush() if output.finish_reason else text
 
     def _place_tokens(self, shown: Sequence[str]) -> None:
-        """`shown` has what the reader sees of each of the detokenizer's next characters."""
+        """Turn the detokenizer's offsets into offsets in the text that the client gets.
+
+        `shown[i]` is what the client gets for the detokenizer's i-th new character: that character,
+        nothing if it stands in for a hidden token, or that token's text in a kept stop string.
+        """
         decoded = self._detokenizer.offsets if self._detokenizer else [0] * len(self.token_ids)
         for offset in decoded[len(self.offsets) :]:
             count = offset - self._num_released

@@ -12,7 +12,7 @@ from loramux.errors import AdapterError, LoramuxError
 
 @contextlib.contextmanager
 def blaming_the_tokenizer(file: str | None = None) -> Iterator[None]:
-    """An adapter's tokenizer.json can make Rust panic, and that is not even an `Exception`."""
+    """Turn any failure into an `AdapterError`, even a panic in Rust, which is no `Exception`."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit, LoramuxError):
@@ -55,7 +55,7 @@ class Vocabulary:
         return b"\x80" <= self.token_bytes(token_id) < b"\xc0"
 
     def prepare_token_bytes(self) -> None:
-        """Spend that second, which holds the GIL, before there are streams to stall."""
+        """Make that slow first call now, at start-up, since it holds the GIL."""
         with contextlib.suppress(AdapterError):  # only requests for logprobs need it to work
             self.token_bytes(0)
 

@@ -319,6 +319,13 @@ def test_refusal_names_the_cause(name, edit, cause, copy_of):
         read(cached_zoo()[name].base, copy_of(name, edit))
 
 
+def test_activated_lora_cannot_drop_tokens_which_would_come_back_before_its_invocation(tmp_path):
+    base = cached_zoo().base("llama")
+    save_random_adapter(base, tmp_path, lora_bias=True, alora_invocation_tokens=MARKED, **SHRUNK)
+    with pytest.raises(AdapterError, match="comes with a smaller vocabulary"):
+        read(base, tmp_path)
+
+
 def test_a_pickle_cannot_run_code(copy_of, tmp_path):
     class MakesAFolder:
         def __reduce__(self):

@@ -99,7 +99,8 @@ def _refuse_other_formats(fields: dict[str, Any]) -> None:
             'A LoRA config needs "peft_type": "LORA", "r" and "lora_alpha"',
         )
     if str(fields["peft_type"]).upper() != "LORA":
-        raise refusal(CONFIG, f"peft_type is {fields['peft_type']!r}, not 'LORA'", MERGE)
+        cause = f"peft_type is {fields['peft_type']!r}, not 'LORA'"
+        raise refusal(CONFIG, cause, f"{MERGE}, unless it is LoRA and only misspelt")
     for written, meant in (("rank", "r"), ("alpha", "lora_alpha")):
         if written in fields and meant not in fields:
             raise refusal(CONFIG, f"it has {written!r} but no {meant!r}", "Rename the field")

@@ -12,6 +12,7 @@ from loramux.adapters.peft.keys import Module, group_by_module
 from loramux.adapters.peft.layers import read_layer
 from loramux.adapters.peft.remedies import SAME_RUN
 from loramux.adapters.peft.scaling import Scaling
+from loramux.adapters.peft.tables import drops_tokens
 from loramux.adapters.peft.vocabulary import read_vocabulary
 from loramux.adapters.peft.weight_file import read_tensors
 from loramux.adapters.stored_files import local_folder
@@ -82,9 +83,8 @@ def _check_activated(weights: AdapterWeights, config: AdapterConfig, saved_biase
     always_on = {
         "saved biases": saved_biases,
         "saved norms": weights.norms,
-        "a changed embedding or head": weights.tables
-        or weights.token_rows
-        or (HEAD in weights.biases and not config.lora_bias),
+        "a changed embedding or head": weights.tables or weights.token_rows,
+        "a smaller vocabulary": drops_tokens(weights),
         "LoRA on the embedding": EMBEDDING in weights.deltas,
         "target_parameters": config.target_parameters,
         "LoRA on experts or routers": any(

@@ -71,6 +71,11 @@ def add_table(change: SavedTable, vocab_size: int, base: Checkpoint, into: Adapt
         into.token_rows[site] = token_rows
 
 
+def drops_tokens(weights: AdapterWeights) -> bool:
+    """Whether the adapter's vocabulary is smaller than the base's."""
+    return HEAD in weights.biases and bool(weights.biases[HEAD][-1] == _ABSENT_LOGIT)
+
+
 def _changed_rows(table: Tensor, original: Tensor) -> Tensor:
     common = min(len(table), len(original))
     blocks = zip(

@@ -19,7 +19,7 @@ from loramux.models.spec import EMBEDDING, HEAD, ModelSpec
 
 # Resizing to a tokenizer's length drops the rows that pad a table. Any more is another model's.
 _MAX_PADDING_TOKENS = 1024
-_SAVE_BOTH = "Save both tables, with modules_to_save or save_embedding_layers=True"
+_SAVE_BOTH = "Save both tables: list each one that has no LoRA under modules_to_save"
 
 
 @dataclass

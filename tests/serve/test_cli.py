@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 
 import pytest
@@ -14,9 +15,11 @@ from loramux_serve import placement
 from loramux_serve.cli import app, serve
 from loramux_serve.defaults import complete
 from tests.api.checks import answers_like
+from tests.api.server import Server
 from tests.api.test_chat import chat
 from tests.api.test_profile import count_events, keeping_busy
 from tests.serve.cluster import ROOT
+from tests.zoo.edits import set_config
 
 
 def run(*words, url=None, typed=None):
@@ -49,6 +52,26 @@ def test_check_needs_no_server(zoo):
     assert "served exactly" in run("adapters", "check", good.adapter, "--model", good.base)
     with pytest.raises(AdapterError, match=f"(?i){bad.case.refusal}"):
         run("adapters", "check", bad.adapter, "--model", bad.base)
+
+
+def test_check_does_not_call_an_adapter_with_a_warning_exact(zoo, tmp_path):
+    folder = shutil.copytree(zoo["rank_3"].adapter, tmp_path / "adapter")
+    set_config(lora_alpha=0)(folder)
+    verdict = run("adapters", "check", folder, "--model", zoo.base("llama")).splitlines()[0]
+    assert "lora_alpha" in verdict and "exactly" not in verdict
+
+
+def test_an_admin_lists_and_removes_a_tenants_adapter(zoo, tmp_path):
+    tenants = {"ops": {"keys": ["ops-key"], "admin": True}, "acme": {"keys": ["acme-key"]}}
+    with Server(zoo.base("llama"), tmp_path, tenants=tenants) as server:
+
+        def adapters(*words, key="ops-key"):
+            return run("adapters", *words, "--api-key", key, url=server.url)
+
+        adapters("add", "sql", zoo["rank_1"].adapter, key="acme-key")
+        assert "sql" in adapters("list", "--tenant", "acme") and "sql" not in adapters("list")
+        adapters("remove", "sql", "--tenant", "acme")
+        assert "sql" not in adapters("list", key="acme-key")
 
 
 def test_chat_prints_what_the_api_answers(server):

@@ -31,7 +31,8 @@ TOKENIZER_FILES = (
 CONFIG_AND_WEIGHTS = (CONFIG, SAFETENSORS, PICKLE)
 ADAPTER_FILES = (*CONFIG_AND_WEIGHTS, *TOKENIZER_FILES)
 
-_BLOCK_BYTES = 4 * 2**20  # few enough turns at the GIL, yet still in cache when hashed and written
+# Large, since each block must win the GIL back, yet small enough to stay in the CPU's cache.
+_BLOCK_BYTES = 4 * 2**20
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -1,6 +1,6 @@
 """The one way to read the files of a stored adapter. It checks them, so damage is never served.
 
-Packing, both readers of an adapter's tokenizer, and composition all come through `local_folder`.
+Packing, composition, and whatever reads an adapter's tokenizer all come through `local_folder`.
 """
 
 import re

@@ -1,6 +1,7 @@
 """An adapter as maths: what it does to each site of the base, whatever its files looked like.
 
-Tensors are on the CPU, whole (not sharded), and of any float dtype.
+A site is one weight of the base, such as layer 3's q_proj. The PEFT reader produces this form, and
+packing consumes it. Tensors are on the CPU, whole (not sharded), and of any float dtype.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""A module's pair of LoRA factors, and DoRA's gain on top of them."""
+"""Takes a module's LoRA factors A and B, and checks them against the config and the base.
+
+DoRA's magnitudes become a gain, one fixed factor for each output, so serving needs no norm.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,9 @@
-"""From tensor keys to the modules that they belong to, and the role of each tensor there."""
+"""Sorts a weight file's tensors by the module of the base that each belongs to.
+
+A key is a prefix, a module's path and the tensor's role in that module:
+
+    base_model.model.  model.layers.0.self_attn.q_proj  .lora_A.weight
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -33,7 +38,7 @@ _WRAPPERS = re.compile(r"\b(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped
 _PREFIX = re.compile(r"(?:module\.)?(?:base_model\.model\.)?")
 _TINKER_HEAD = "model.unembed_tokens"  # like lm_head, it leaves a tied embedding alone
 _TRAINING_AID = re.compile(r"\.lora_(?:velora|monteclora)_")
-_NAME = r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?"  # the adapter's, which saving should drop
+_NAME = r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?"  # the adapter's name, if still in the key
 _ENDINGS: dict[str, Role] = {
     rf"lora_A{_NAME}\.weight": "lora_A",
     rf"lora_B{_NAME}\.weight": "lora_B",

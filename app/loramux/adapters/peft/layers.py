@@ -1,4 +1,4 @@
-"""Linear layers and norms: factors, DoRA, biases, and whole tensors saved beside them."""
+"""Reads what an adapter does to one linear layer or norm: LoRA, DoRA, a bias, a saved weight."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from loramux.models.checkpoint import Checkpoint
 def read_layer(
     module: Module, config: AdapterConfig, scaling: Scaling, base: Checkpoint, into: AdapterWeights
 ) -> None:
-    """Add one module to `into`. A stacked module is split by rows, and its parts share A."""
+    """Add one module to `into`. A fused one, like qkv_proj, is split into parts that share A."""
     shapes = [shape for site in module.sites if (shape := base.spec.shape(site))]
     if len(shapes) != len(module.sites):
         raise module.wrong_base("is not a module of the base")

@@ -79,7 +79,11 @@ def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool)
 
 
 def _check_activated(weights: AdapterWeights, config: AdapterConfig, saved_biases: bool) -> None:
-    """The engine holds back the whole adapter until the invocation; PEFT, only linear LoRA."""
+    """Refuse activated LoRA where the engine would differ from PEFT.
+
+    Before the invocation tokens, the engine switches the whole adapter off. PEFT switches off only
+    the LoRA of linear layers, and leaves the adapter's other changes on.
+    """
     always_on = {
         "saved biases": saved_biases,
         "saved norms": weights.norms,

@@ -66,7 +66,8 @@ class Scaling:
 
 def _compile_pattern(key: str) -> regex.Pattern[str]:
     """A key matches whole dotted components at the end of a path."""
-    # Compiling has no time-out and unrolls counted repeats, whose digits white space could hide.
+    # Compiling has no time-out, and unrolls repeats like {999}, so their counts are bounded first.
+    # White space and comments are refused because they could hide a count from this search.
     counts = re.findall(r"\{(\d+)", key)
     if re.search(r"[\s#]", key) or sum(_log10(count) for count in counts) > math.log10(
         _MAX_REPEATS

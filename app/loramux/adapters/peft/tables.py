@@ -1,4 +1,9 @@
-"""One changed table, the embedding or the head, in the least room that expresses it exactly."""
+"""Turns an adapter's change to the embedding or the head into `AdapterWeights`.
+
+PEFT often saves such a table whole although few of its rows differ from the base's, or none. A
+table can take more of the pool than all the rest of the adapter, so where few rows differ, only
+they are kept. Tokens that the adapter adds are kept as rows too.
+"""
 
 from dataclasses import dataclass
 
@@ -22,7 +27,7 @@ _ABSENT_LOGIT = -30_000.0
 
 @dataclass
 class SavedTable:
-    """Sizes are those of the adapter's own vocabulary."""
+    """What the file holds for one table, sized for the adapter's vocabulary, not the base's."""
 
     module: Module
     table: Tensor | None = None

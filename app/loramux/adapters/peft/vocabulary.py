@@ -1,4 +1,10 @@
-"""The embedding and the head: saved tables, trained tokens, a resized vocabulary, and tying."""
+"""Reads what an adapter does to the two vocabulary tables: the embedding and the head.
+
+It may put LoRA on them, save them whole, train single tokens' rows, or resize them. Where the base
+ties the two, some of these reach both tables in PEFT and some only one. This works out which, so
+that the rest of the server can treat the tables as separate. `inward` is the embedding's side, and
+`outward` the head's.
+"""
 
 from dataclasses import dataclass
 
@@ -17,14 +23,15 @@ from loramux.adapters.weights import AdapterWeights, LowRank, TokenRows
 from loramux.models.checkpoint import Checkpoint
 from loramux.models.spec import EMBEDDING, HEAD, ModelSpec
 
-# Resizing to a tokenizer's length drops the rows that pad a table. Any more is another model's.
+# Resizing to a tokenizer's length drops a table's padding rows. A table that lacks more rows than
+# this belongs to another model.
 _MAX_PADDING_TOKENS = 1024
 _SAVE_BOTH = "Save both tables: list each one that has no LoRA under modules_to_save"
 
 
 @dataclass
 class _Saved:
-    """A module's whole tables. They differ in who sees them when the base is tied."""
+    """The two ways to save a table whole. On a tied base, only `shared` reaches the other table."""
 
     own: Tensor | None
     """The trained copy of `modules_to_save`, which no other module sees."""

@@ -1,4 +1,4 @@
-"""The weight file's tensors, as views of the file where its format allows."""
+"""Opens an adapter's safetensors or pickle file. Its tensors are memory-mapped, not copied."""
 
 import itertools
 import math
@@ -43,9 +43,9 @@ def _is_finite(tensor: Tensor) -> bool:
 def _map_safetensors(path: Path) -> tuple[dict[str, Tensor], list[Tensor]]:
     """Return the tensors, and the few flat blocks, one for each dtype, that they are views of.
 
-    Every torch call gives up the GIL and queues for it again, beside the engine's loop. So the
-    library checks the header, which rules out gaps and overlaps, but the views are made here, with
-    one call each where its own `get_tensor` makes several.
+    Each torch call releases the GIL and must win it back from the engine's loop, so calls are kept
+    few: one for each tensor, where safetensors' `get_tensor` makes several. The library still
+    checks the header, which ensures that the tensors lie end to end.
     """
     try:
         with safe_open(path, framework="numpy") as file:

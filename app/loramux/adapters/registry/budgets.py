@@ -1,4 +1,4 @@
-"""What a name may cost: its tenant's share of the disk, and its pin's share of the pool."""
+"""The two limits on adding an adapter: a tenant's `max_adapter_bytes`, and the room for pins."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress

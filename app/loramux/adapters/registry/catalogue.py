@@ -1,4 +1,8 @@
-"""The adapters of one in-process `LLM`: names in memory, over a store that is thrown away."""
+"""The adapters of one in-process `LLM`: names in memory, over a temporary store.
+
+A server uses `NameIndex` instead, whose names belong to tenants, keep a previous version and
+outlive the process. Here a version is deleted as soon as it has no name.
+"""
 
 import os
 from collections import Counter
@@ -56,7 +60,7 @@ class Catalogue:
                 else:
                     stored = self._store.put(sources[name])
                 copied.add(stored.version)
-                # Here and not in the store, since a child would have to load the base's tokenizer.
+                # Not left to the store, which in a child would load the base's tokenizer anew.
                 self._vet(Path(self._store.ref(stored.version).location), stored.summary.vocab_size)
             log_warnings(name, stored.summary)
             return stored.version

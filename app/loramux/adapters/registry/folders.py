@@ -1,4 +1,8 @@
-"""Names that follow a folder under `adapter_dirs`: loaded on first use, and again on a change."""
+"""Names that follow a folder under `adapter_dirs`.
+
+A folder is copied into the store when a request first names it. While it is in use it is polled,
+and once `SaveDetector` finds a new save complete, that is copied too and the name moves to it.
+"""
 
 import asyncio
 import logging

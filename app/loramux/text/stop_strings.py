@@ -34,9 +34,12 @@ class StopStrings:
         self.stand_ins, self._spellings, self._with_stand_ins = _patterns(stops, hidden)
         self._stops, self._keep_match = stops, keep_match
         self._held = ""  # the end of the text, while it may be the start of a stop string
+        self._of_interest = frozenset([*(stop[0] for stop in stops), *self._spellings])
 
-    def feed(self, new_text: str, may_stop: bool, last: bool) -> list[str]:
+    def feed(self, new_text: str, may_stop: bool, last: bool) -> Sequence[str]:
         """What the reader sees of each character that is now certain to be in the text."""
+        if not self._held and self._of_interest.isdisjoint(new_text):  # as for most tokens
+            return new_text
         text = self._held + new_text
         match = min(self._matches(text), default=None) if may_stop else None
         if match:

@@ -29,6 +29,7 @@ def main() -> None:
         output = arguments.folder / f"{'_'.join([module, *cases])}.json"
         subprocess.run([python, "-m", f"benchmarks.{module}", output, *cases], check=True)
 
+    run("cold_load")
     if not torch.cuda.is_available():
         run("cpu")
         return

@@ -46,3 +46,7 @@ def soon(page, assertion):
         except AssertionError as error:
             failure = error
     raise failure
+
+
+def scrolls_sideways(page, selector="html"):
+    return page.locator(selector).evaluate("each => each.scrollWidth > each.clientWidth")

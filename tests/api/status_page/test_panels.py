@@ -6,7 +6,16 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api.server import Server, wait_for
-from tests.api.status_page.steps import TAG, TENANTS, ask, skip_to_next_poll, slots, upload, use_key
+from tests.api.status_page.steps import (
+    TAG,
+    TENANTS,
+    ask,
+    scrolls_sideways,
+    skip_to_next_poll,
+    slots,
+    upload,
+    use_key,
+)
 
 NUMBERED = [f"team/{number:02} & co+#" for number in range(12)]
 
@@ -130,7 +139,7 @@ def test_names_output_and_errors_stay_text(page, echo_server):
         expect(page.locator("body img, body script")).to_have_count(1)  # the logo
 
         page.set_viewport_size({"width": 320, "height": 600})
-        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        assert not scrolls_sideways(page)
 
 
 def test_key_is_asked_for_and_decides_what_is_shown(page, echo_server, zoo):

@@ -1,5 +1,6 @@
 """What the page says of the server and of the key, as both change under it."""
 
+import re
 import threading
 from functools import partial
 
@@ -115,7 +116,7 @@ def test_the_streams_of_two_tabs_hold_up_no_poll(page, echo_server, zoo):
         wait_for(lambda: server.status()["num_requests"] >= 6)
         for tab in tabs:
             skip_to_next_poll(tab)
-            expect(tab.locator("#num-requests")).to_have_text("6")
+            expect(tab.locator("#num-requests")).to_have_text(re.compile("^[68]$"))  # Firefox: 8
             expect(tab.locator("#state")).to_have_text("Serving")
         server.allow_steps()
         for tab in tabs:

@@ -9,15 +9,24 @@ from playwright.sync_api import expect
 
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server
-from tests.api.status_page.steps import PHONE, TENANTS, ask, slots, soon, upload, use_key
+from tests.api.status_page.steps import (
+    PHONE,
+    TENANTS,
+    ask,
+    scrolls_sideways,
+    slots,
+    soon,
+    upload,
+    use_key,
+)
 
 STORED = ["a", "b", "c", *(f"customer-{number}" for number in range(120, 128)), "İstanbul"]
 DECOMPOSED = unicodedata.normalize("NFD", "Über")
 
 
 @pytest.fixture(scope="module")
-def server(zoo, tmp_path_factory):
-    """12 shared names, 3 folders that are not loaded, and one name of Alice's."""
+def server(browser, zoo, tmp_path_factory):
+    """12 shared names, 3 folders that are not loaded, and one of Alice's; anew for each browser."""
     folder, adapter = tmp_path_factory.mktemp("table"), zoo["rank_3"].adapter
     for name in ("broken", DECOMPOSED, "customer-1  "):
         shutil.copytree(adapter, folder / "adapters" / name)
@@ -97,8 +106,7 @@ def test_a_swap_shows_on_a_phone_and_a_column_names_its_version(page, server, zo
     soon(page, expect(row(page, "a").get_by_text(new)).to_be_visible)
     expect(row(page, "a").get_by_text("swapped")).to_be_visible()
     expect(column(page, "a").locator("header")).to_contain_text(f"{old} now {new}")
-    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
-    assert page.locator(".scroller").evaluate("table => table.scrollWidth === table.clientWidth")
+    assert not scrolls_sideways(page) and not scrolls_sideways(page, ".scroller")
     box = page.get_by_role("button", name="Remove a").bounding_box()
     assert min(box["width"], box["height"]) >= 44
 

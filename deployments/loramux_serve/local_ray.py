@@ -20,6 +20,7 @@ _DEFAULTS = {
     "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's log, requests included, still goes to its files
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",  # there is no load balancer to wait for
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # at Ray's 120, a reload cuts long requests
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # at Ray's 5, a busy machine fails to start
     "RAY_worker_niceness": "0",  # at Ray's 15, anything else on the machine starves the server
     "RAY_enable_worker_prestart": "0",  # such workers would have the wrong HOME
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns about itself

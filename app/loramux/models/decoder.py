@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from loramux.models.batch import Batch
-from loramux.models.experts import MixtureOfExperts
-from loramux.models.layers import Linear, Norm, Parts, Projected
+from loramux.models.blocks.experts import MixtureOfExperts
+from loramux.models.blocks.linear import Linear, Norm, Parts, Projected
+from loramux.models.blocks.vocabulary import Embedding, Head
 from loramux.models.layout import LayerLayout
 from loramux.models.rope import rope_table
 from loramux.models.spec import FINAL_NORM, Site
-from loramux.models.vocabulary import Embedding, Head
 from loramux_kernels.interface import HeadNorms
 
 

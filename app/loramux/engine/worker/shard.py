@@ -30,10 +30,10 @@ from loramux.engine.worker.runner import PendingResult, Runner
 from loramux.engine.worker.sampler import Sampler
 from loramux.errors import SettingsError
 from loramux.models.batch import TableBatch
+from loramux.models.blocks.linear import Parts
 from loramux.models.checkpoint import open_checkpoint
 from loramux.models.decoder import Decoder
 from loramux.models.description import ModelDescription
-from loramux.models.layers import Parts
 from loramux.models.layout import PAGE_TOKENS, ShardLayout
 from loramux.models.parallel import TensorParallel
 from loramux_kernels import select_kernels

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux.models.batch import AdapterBatch, TableBatch
-from loramux.models.layers import Linear, Parts
+from loramux.models.blocks.linear import Linear, Parts
 from loramux.models.spec import EMBEDDING, HEAD
 from loramux_kernels.paging import PagedAdapters
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loramux.models.batch import AdapterBatch, Batch
-from loramux.models.layers import Adaptable, Linear, Parts, Projected
+from loramux.models.blocks.linear import Adaptable, Linear, Parts, Projected
 from loramux.models.layout import LayerLayout, Projection
 from loramux_kernels.tiles import NO_EXPERT, LoraTiles, Tiles
 

@@ -1,9 +1,7 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
-
-from loramux.engine.distributed.shard_group import follow
-from loramux.engine.local import LocalEngine
 
 
 @pytest.fixture
@@ -11,11 +9,12 @@ def shards_in_threads(monkeypatch):
     """The same code over the same gloo, without the seconds that a new process takes to start."""
     threads = []
 
-    def start(_, arguments):
-        threads.append(threading.Thread(target=follow, args=arguments, daemon=True))
+    def start(function, *arguments):
+        threads.append(threading.Thread(target=function, args=arguments, daemon=True))
         threads[-1].start()
+        return SimpleNamespace(wait=threads[-1].join)
 
-    monkeypatch.setattr(LocalEngine, "_start_follower", start)
+    monkeypatch.setattr("loramux.engine.local.child", SimpleNamespace(start=start))
     yield
     for thread in threads:
         thread.join(30)

@@ -34,4 +34,7 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Only their packers are used. They need old libraries, and one installs a package named `tests`.
+	BUILD_CUDA_EXT=0 $(BIN)/pip install --quiet --no-deps --upgrade --target .venv/quantizers \
+		auto-gptq==0.7.1 autoawq==0.2.9
 	touch $@ .venv/.runtime

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import vllm_peer
+from benchmarks import quantized, vllm_peer
 from benchmarks.chart import draw
 
 
@@ -26,18 +26,23 @@ def main() -> None:
     arguments = parser.parse_args()
 
     def run(module: str, *cases: str, python: str = sys.executable) -> None:
-        output = arguments.folder / f"{'_'.join([module, *cases])}.json"
+        output = arguments.folder / f"{'_'.join([module, *cases]).replace('--', '')}.json"
         subprocess.run([python, "-m", f"benchmarks.{module}", output, *cases], check=True)
 
     run("cold_load")
     if not torch.cuda.is_available():
         run("cpu")
+        run("accuracy")
         return
     for module in ("ours", "served", "experts", "lora_kernels"):
         run(module)
+    for case in quantized.CASES:
+        run("quantized", case)
     if has_vllm(arguments.vllm_python):
         for case in vllm_peer.CASES:
             run("vllm_peer", case, python=arguments.vllm_python)
+        for case in ("fp8", "int4"):
+            run("quantized", case, "--vllm", python=arguments.vllm_python)
     draw(arguments.folder, Path("docs/throughput.svg"))
 
 

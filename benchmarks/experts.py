@@ -10,7 +10,7 @@ from benchmarks import fixtures
 from benchmarks.fixtures import QWEN3_30B_A3B as CONFIG
 from benchmarks.measure import Report, copy_bytes_per_s, decode_step_ms, short_prompts
 from benchmarks.ours import Subject
-from loramux.models.experts import MixtureOfExperts
+from loramux.models.blocks.experts import MixtureOfExperts
 
 BATCH, NUM_ADAPTERS = 32, 8
 MEAN_CONTEXT = 168  # of `decode_step_ms`

@@ -33,6 +33,12 @@ LLAMA_8B = {
     "eos_token_id": 128001,
     "dtype": "bfloat16",
 }
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 QWEN3_30B_A3B = LLAMA_8B | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",

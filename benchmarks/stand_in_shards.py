@@ -12,8 +12,9 @@ from loramux.engine.messages import EngineLimits
 from loramux.engine.scheduling.adapter_manager import PackedInfo, Transfer
 from loramux.engine.scheduling.plan import StepPlan, StepResult
 from loramux.engine.scheduling.scheduler import SchedulerLimits
-from loramux.models.description import ModelDescription, parse_spec
-from loramux.models.layout import PAGE_TOKENS
+from loramux.models.description import ModelDescription
+from loramux.models.families import parse_spec
+from loramux.models.pages import PAGE_TOKENS
 
 # Fitted to the engine on an H100, at Llama-3.1-8B's shape with rank-16 adapters.
 STEP_S = 0.0063  # a decode step at batch 1

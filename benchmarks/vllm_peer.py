@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import fixtures
 from benchmarks.measure import (
@@ -35,7 +36,7 @@ CAPTURE_SIZES = [1, 2, 4, 8, *range(16, 257, 16), *range(320, 1025, 64)]
 
 
 class Peer:
-    def __init__(self, num_slots: int, folders: dict[str, Path]) -> None:
+    def __init__(self, num_slots: int, folders: dict[str, Path], **settings: Any) -> None:
         os.environ.update(
             VLLM_NO_USAGE_STATS="1",
             VLLM_HOST_IP="127.0.0.1",
@@ -55,11 +56,11 @@ class Peer:
             max_lora_rank=16,
             lora_target_modules=list(fixtures.PROJECTIONS),
         )
+        model = fixtures.write_model("llama-8b", fixtures.LLAMA_8B)
         self._llm = LLM(
-            model=str(fixtures.write_model("llama-8b", fixtures.LLAMA_8B)),
+            **{"model": str(model), "max_model_len": 2048, **settings},
             load_format="dummy",
             skip_tokenizer_init=True,
-            max_model_len=2048,
             max_num_seqs=256,
             enable_prefix_caching=False,
             kv_cache_memory_bytes=KV_BYTES,

@@ -91,6 +91,12 @@ class EngineSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is float32 on a CPU, and the checkpoint's 16-bit type elsewhere"
     )
+    quantization: Literal["auto", "fp8", "nf4"] = Field(
+        "auto", description="auto is as the checkpoint says; the others quantise a 16-bit one"
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="auto is `dtype`; fp8 holds nearly twice the tokens"
+    )
     device: str = Field("auto", description="A torch device; auto is a GPU if there is one")
     tensor_parallel: PositiveInt = Field(1, description="Shards that each replica is split into")
     lora_sharding: Literal["replicated", "full"] = Field(

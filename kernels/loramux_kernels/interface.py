@@ -1,17 +1,19 @@
 """The contract of each kernel, which the Triton version and its PyTorch reference both keep.
 
-Activations are contiguous [rows, width] in the pool's dtype, and sums run in float32. Rows never
-affect one another, so padding rows may hold anything. A `delta` is a LoRA term that the kernel adds
-to its input as it reads it, which saves a pass over both.
+Activations are contiguous [rows, width] in the model's dtype, and sums run in float32. Rows never
+affect one another, so padding rows may hold anything. `operands.py` describes the types that pass
+between a matrix product and its neighbours.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from torch.cuda import Stream
 
+from loramux_kernels.operands import Activations, Product, QuantizedWeight
 from loramux_kernels.paging import PagedAdapters, PagedKV
 from loramux_kernels.tiles import LoraTiles, Tiles
 
@@ -70,12 +72,27 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """x @ weight.T + bias, for a contiguous `weight` [outputs, inputs]."""
 
+    def multiplies_fp8(self, device: torch.device) -> bool:
+        """Whether FP8 weights gain from FP8 activations there."""
+
+    def quantize_rows(self, x: Tensor) -> Activations:
+        """`x` with its FP8 codes and scales."""
+
+    def quantized_linear(self, x: Activations, weight: QuantizedWeight) -> Product:
+        """x @ W.T. It multiplies x's codes if x has any, and the weight must then be FP8 too."""
+
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        """W itself, [outputs, inputs]."""
+
+    def finish_product(self, product: Product) -> Tensor:
+        """Its value, [rows, width], for a reader that is not one of these kernels."""
+
     def lora_shrink(
         self, x: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, num_slices: int
     ) -> Tensor:
-        """a_output[:, row, s, :r].sum(0) = A[adapter of row, s] @ x[row]
+        """SGMV: a_output[:, row, s, :r].sum(0) = A[adapter of row, s] @ x[row]
 
-        Returns float32 [parts, rows, num_slices, tiles.max_lora_rank]. `r` is the row count of that
+        Returns float32 [splits, rows, num_slices, tiles.max_lora_rank]. `r` is the height of that
         adapter's A for that slice; what lies beyond it is undefined.
         """
 
@@ -87,7 +104,7 @@ class Kernels(Protocol):
         entry: int,
         widths: tuple[int, ...],
     ) -> Tensor:
-        """delta[row, columns of s] = B[adapter of row, s] @ a_output[:, row, s, :r].sum(0)
+        """SGMV: delta[row, columns of s] = B[row's adapter, s] @ a_output[:, row, s, :r].sum(0)
 
         Returns [rows, sum(widths)], with zeros where the adapter has no B. At most three slices.
         """
@@ -108,30 +125,29 @@ class Kernels(Protocol):
     def add_rms_norm(
         self,
         residual: Tensor,
-        branch: Tensor | None,
-        delta: Tensor | None,
+        branch: Product | None,
         branch_scale: float,
         weight: Tensor,
         eps: float,
-    ) -> Tensor:
-        """residual += branch_scale * (branch + delta), in place; return it normalised.
+        with_fp8: bool,
+    ) -> Activations:
+        """residual += branch_scale * branch, in place; return it normalised.
 
         `weight` is [width] or [rows, width].
         """
 
-    def silu_and_multiply(self, gate_up: Tensor, delta: Tensor | None) -> Tensor:
-        """silu(gate) * up, where gate and up are the halves of gate_up + delta."""
+    def silu_and_multiply(self, gate_up: Product, with_fp8: bool) -> Activations:
+        """silu(gate) * up, where gate and up are the halves of each row."""
 
     def rope_and_store(
         self,
-        qkv: Tensor,
-        delta: Tensor | None,
+        qkv: Product,
         norms: HeadNorms | None,
         cos_sin: Tensor,
         places: TokenPlaces,
         kv: PagedKV,
     ) -> Tensor:
-        """Split qkv + delta into heads, rotate q and k, and write k and v into their pages.
+        """Split qkv into heads, rotate q and k, and write k and v into their pages.
 
         `cos_sin` is float32 [table rows, rotary_dim]; dimension i pairs with i + rotary_dim / 2,
         and those past rotary_dim pass unchanged. Returns q as [rows, heads, head_dim].
@@ -161,6 +177,11 @@ class Kernels(Protocol):
 
     def grouped_gemm(self, x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
         """out[row] = weights[expert of row] @ x[row], for weights [experts, outputs, inputs]."""
+
+    def quantized_grouped_gemm(
+        self, x: Activations, weights: QuantizedWeight, tiles: Tiles
+    ) -> Tensor:
+        """The same for quantised experts, with x as in `quantized_linear`."""
 
     def sample(self, logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
         """Draw one token from each row of `logits`, which may be of any float dtype.

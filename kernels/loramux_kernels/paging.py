@@ -56,3 +56,6 @@ class PagedKV:
     """[pages, kv heads, 2, tokens per page, head_dim]: a view of the pool; keys, then values."""
     block_tables: Tensor
     """[batch slots, most pages of one sequence] int32: the pages of each running sequence."""
+    scales: Tensor | None = None
+    """For FP8 pages, float32 [pages, kv heads, 2, tokens per page], in the same pages of the pool.
+    Each key and value has a scale of its own, so none saturates and none needs calibrating."""

@@ -45,6 +45,8 @@ def merged_model(folder, weights):
             weight = weight + dense(weights.deltas[site])
         if site in weights.gains:
             weight = weight * weights.gains[site][:, None]
+        if site in weights.magnitudes:
+            weight = weight * (weights.magnitudes[site] / weight.norm(dim=1))[:, None]
         weight = weight.T if site == EMBEDDING else weight
         if site in (EMBEDDING, HEAD):
             assert len(weight) == base.spec.vocab_size
@@ -74,7 +76,13 @@ def merged_model(folder, weights):
             module.weight = torch.nn.Parameter(torch.cat([*map(weight_at, sites)]))
             if not weights.biases.keys().isdisjoint(sites):
                 module.bias = torch.nn.Parameter(torch.cat([*map(bias_at, sites)]))
-    assert used >= {*weights.deltas, *weights.gains, *weights.biases, *weights.norms}
+    assert used >= {
+        *weights.deltas,
+        *weights.gains,
+        *weights.magnitudes,
+        *weights.biases,
+        *weights.norms,
+    }
     return model
 
 

@@ -92,7 +92,7 @@ def check(name, edit):
             (delta.lora_rank, shape[1]),
         )
         assert delta.a.isfinite().all() and delta.b.isfinite().all()
-    for site, vector in (*weights.gains.items(), *weights.biases.items()):
+    for site, vector in (*(weights.gains | weights.magnitudes).items(), *weights.biases.items()):
         assert vector.shape == (spec.shape(site)[site == EMBEDDING],)
     for site, tensor in (weights.norms | weights.tables).items():
         assert tensor.shape == spec.shape(site)

@@ -16,7 +16,8 @@ from loramux.engine.messages import EngineLimits, Request
 from loramux.engine.scheduling.adapter_manager import PackedInfo, Transfer
 from loramux.engine.scheduling.plan import StepResult
 from loramux.engine.scheduling.scheduler import SchedulerLimits
-from loramux.models.description import ModelDescription, parse_spec
+from loramux.models.description import ModelDescription
+from loramux.models.families import parse_spec
 
 VOCAB_SIZE = 7
 STOP_TOKEN = 0

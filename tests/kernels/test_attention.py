@@ -1,11 +1,14 @@
 """Paged attention against a dense softmax in float64, and the KV write against its reference."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 from loramux_kernels import reference, tiles
 from loramux_kernels.interface import AttentionTiles, HeadNorms, TokenPlaces
+from loramux_kernels.operands import FP8, Product
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import Tiles
 from tests.kernels.fixtures import DEVICE, assert_close, each_backend, each_dtype, gpu, ints, randn
@@ -18,10 +21,15 @@ MIXED = [(0, 1), (0, 37), (21, 50), (700, 1), (15, 1), (16, 1), (32, 2)]
 def empty_kv(lengths, num_kv_heads, head_dim, dtype, first_page=0):
     max_pages = -(-max(lengths) // PAGE_TOKENS)
     num_pages = len(lengths) * max_pages
-    shape = (first_page + num_pages, 2, num_kv_heads, 2, PAGE_TOKENS, head_dim)
-    pool = torch.empty(shape, dtype=dtype, device=DEVICE)
-    pool[first_page:] = torch.nan
     block_tables = first_page + torch.randperm(num_pages, device=DEVICE).view(-1, max_pages)
+    shape = (num_kv_heads, 2, PAGE_TOKENS, head_dim)
+    if dtype == FP8:
+        pool = torch.full((num_pages, 2 * math.prod(shape)), 0xFF, dtype=torch.uint8, device=DEVICE)
+        codes, scales = pool.chunk(2, dim=1)
+        scales = scales.view(torch.float32)[:, : math.prod(shape[:3])].unflatten(1, shape[:3])
+        return PagedKV(codes.view(FP8).unflatten(1, shape), block_tables.int(), scales)
+    pool = torch.empty(first_page + num_pages, 2, *shape, dtype=dtype, device=DEVICE)
+    pool[first_page:] = torch.nan
     return PagedKV(pool[:, 1], block_tables.int())
 
 
@@ -35,17 +43,27 @@ def dense_attention(queries, keys, values, window):
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
 
 
-def check_attention(kernels, chunks, dtype, heads=(4, 2, 32), window=0, first_page=0):
+def check_attention(
+    kernels, chunks, dtype, heads=(4, 2, 32), window=0, first_page=0, kv_dtype=None
+):
     num_heads, num_kv_heads, head_dim = heads
     cached, lengths = np.array(chunks, np.int32).T
-    kv = empty_kv((cached + lengths).tolist(), num_kv_heads, head_dim, dtype, first_page)
+    kv = empty_kv(
+        (cached + lengths).tolist(), num_kv_heads, head_dim, kv_dtype or dtype, first_page
+    )
     queries = randn(int(lengths.sum()), num_heads, head_dim, dtype=dtype)
     expected = []
     for batch_slot, own_queries in enumerate(queries.split(lengths.tolist())):
         positions = torch.arange(sum(chunks[batch_slot]), device=DEVICE)
         stored = randn(len(positions), num_kv_heads, 2, head_dim, dtype=dtype)
         pages = kv.block_tables[batch_slot, positions // PAGE_TOKENS].long()
-        kv.pages[pages, :, :, positions % PAGE_TOKENS] = stored
+        place = pages, slice(None), slice(None), positions % PAGE_TOKENS
+        if kv_dtype == FP8:
+            kv.pages[place] = codes = (100 * stored.float()).clamp(-448, 448).to(FP8)
+            kv.scales[place] = scales = randn(*stored.shape[:3]).exp() / 300
+            stored = codes.double() * scales[..., None]
+        else:
+            kv.pages[place] = stored
         expected.append(dense_attention(own_queries, *stored.unbind(2), window))
 
     first_rows, batch_slots, one = (
@@ -78,6 +96,26 @@ def test_prefill_and_decode_see_their_own_keys_only(kernels, dtype, window):
 
 
 @each_backend
+@each_dtype
+def test_fp8_keys_and_values_count_with_their_own_scales(kernels, dtype):
+    check_attention(kernels, MIXED, dtype, kv_dtype=FP8)
+
+
+@each_backend
+def test_fp8_pages_hold_large_and_small_heads_alike(kernels):
+    sizes = torch.tensor([1, 1, 3000, 1e-4], device=DEVICE).repeat_interleave(32)
+    qkv, positions = Product(randn(6, 4 * 32) * sizes), ints(list(range(6)))
+    places, cos_sin = TokenPlaces(ints([0] * 6), positions, positions), randn(6, 32)
+    exact, rounded = (empty_kv([6], 1, 32, dtype) for dtype in (torch.float32, FP8))
+    for kv in (exact, rounded):
+        kernels.rope_and_store(qkv, None, cos_sin, places, kv)
+    stored, expected = rounded.pages.float() * rounded.scales[..., None], exact.pages[..., :6, :]
+    least_step = expected.abs().amax(-1, keepdim=True) / 448 * 2**-9
+    assert ((stored[..., :6, :] - expected).abs() <= expected.abs() / 16 + least_step).all()
+    assert stored[..., 6:, :].isnan().all()
+
+
+@each_backend
 @pytest.mark.parametrize("heads", [(3, 1, 24), (2, 2, 16)], ids=str)
 def test_groups_and_head_sizes_need_not_be_powers_of_two(kernels, heads):
     check_attention(kernels, MIXED, torch.float16, heads)
@@ -104,7 +142,7 @@ def test_kv_beyond_32_bit_offsets():
 def test_rope_and_store_matches_its_reference(dtype, head_dim, rotary_dim, norm_shape, has_delta):
     num_heads, num_kv_heads = 12, 3
     qkv = randn(5, (num_heads + 2 * num_kv_heads) * head_dim, dtype=dtype)
-    delta = torch.randn_like(qkv) if has_delta else None
+    qkv = Product(qkv, torch.randn_like(qkv) if has_delta else None)
     norms = norm_shape and HeadNorms(*randn(2, *norm_shape, dtype=dtype), 1e-5)
     places = TokenPlaces(
         ints([0, 0, 2, 1, -1]), ints([15, 16, 0, 39, 0]), ints([15, 16, 40, 39, 0])
@@ -113,10 +151,8 @@ def test_rope_and_store_matches_its_reference(dtype, head_dim, rotary_dim, norm_
     ours = empty_kv([40] * 3, num_kv_heads, head_dim, dtype)
     theirs = PagedKV(ours.pages.clone(), ours.block_tables)
 
-    queries = gpu.rope_and_store(qkv, delta, norms, cos_sin, places, ours)
-    assert_close(
-        queries[:4], reference.rope_and_store(qkv, delta, norms, cos_sin, places, theirs)[:4]
-    )
+    queries = gpu.rope_and_store(qkv, norms, cos_sin, places, ours)
+    assert_close(queries[:4], reference.rope_and_store(qkv, norms, cos_sin, places, theirs)[:4])
     assert torch.equal(ours.pages.isnan(), theirs.pages.isnan())
     assert ours.pages.isfinite().sum() == 4 * num_kv_heads * 2 * head_dim
     assert_close(ours.pages.nan_to_num(), theirs.pages.nan_to_num())
@@ -125,15 +161,18 @@ def test_rope_and_store_matches_its_reference(dtype, head_dim, rotary_dim, norm_
 @each_backend
 @each_dtype
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(kernels, dtype, fault):
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=str)
+def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(
+    kernels, dtype, fault, kv_dtype
+):
     qkv, positions = randn(6, 4 * 32, dtype=dtype), ints(list(range(6)))
     places, cos_sin = TokenPlaces(ints([0] * 6), positions, positions), randn(6, 32)
     table = tiles.prefill_tiles(*np.array([[0], [6], [0], [0]], np.int32), 8)
     work = AttentionTiles(Tiles.of(table[:0], 1, DEVICE), Tiles.of(table, 8, DEVICE), ints([[0]]))
 
     def run():
-        kv = empty_kv([6], 1, 32, dtype)
-        queries = kernels.rope_and_store(qkv, None, None, cos_sin, places, kv)
+        kv = empty_kv([6], 1, 32, kv_dtype or dtype)
+        queries = kernels.rope_and_store(Product(qkv), None, cos_sin, places, kv)
         return kernels.attention(queries, kv, work, SCALE, 0)
 
     sound = run()

@@ -2,28 +2,86 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.kernels.fixtures import assert_close, each_backend, each_dtype, randn
+from loramux_kernels.operands import FP8, FP8_HEADROOM, Product
+from tests.kernels.fixtures import DEVICE, assert_close, each_backend, each_dtype, randn
+
+each_form = pytest.mark.parametrize("form", ["plain", "delta", "split", "scaled"])
+
+
+def draw_product(form, width, dtype):
+    """A product of three rows, and its value in float64."""
+    base, delta, bias = (
+        randn(*shape, dtype=dtype) for shape in ((3, 4, width), (3, width), (width,))
+    )
+    if form == "split":
+        return Product(base, delta, bias), base.double().sum(1) + delta + bias
+    base = base[:, 0].contiguous()
+    if form == "scaled":
+        rows, columns = randn(3) / FP8_HEADROOM, randn(width)
+        scaled = base.double() * (FP8_HEADROOM * rows[:, None]) * columns
+        return Product(base, delta, bias, rows, columns), scaled + delta + bias
+    return (
+        (Product(base, delta), base.double() + delta)
+        if form == "delta"
+        else (Product(base), base.double())
+    )
+
+
+def assert_rounded_to_fp8(x):
+    """torch's own rounding, but where a last bit of the quotient decides a tie."""
+    assert_close(x.scales[:, None], x.values.double().abs().amax(1, keepdim=True) / 448)
+    quotients = x.values.float() / x.scales[:, None]
+    nearby = [(quotients * nudge).to(FP8).float() for nudge in (1 - 1e-6, 1 + 1e-6)]
+    assert ((x.codes.float() == nearby[0]) | (x.codes.float() == nearby[1])).all()
 
 
 @each_backend
 @each_dtype
-@pytest.mark.parametrize(("num_terms", "weight_shape"), [(0, (200,)), (1, (200,)), (2, (3, 200))])
-def test_add_rms_norm(kernels, dtype, num_terms, weight_shape):
+@each_form
+def test_finish_product(kernels, dtype, form):
+    product, value = draw_product(form, 1100, dtype)
+    assert_close(kernels.finish_product(product), value)
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize(
+    ("form", "weight_shape", "with_fp8"),
+    [
+        (None, (200,), False),
+        ("plain", (200,), False),
+        ("split", (3, 200), False),
+        ("scaled", (200,), True),
+    ],
+)
+def test_add_rms_norm(kernels, dtype, form, weight_shape, with_fp8):
     residual, weight = randn(3, 200, dtype=dtype), randn(*weight_shape, dtype=dtype)
-    terms = [randn(3, 200, dtype=dtype) for _ in range(num_terms)]
-    total = residual.double() + 0.5 * sum(term.double() for term in terms)
+    branch, value = draw_product(form, 200, dtype) if form else (None, 0)
+    total = residual.double() + 0.5 * value
 
-    branch, delta = [*terms, None, None][:2]
-    normed = kernels.add_rms_norm(residual, branch, delta, 0.5, weight, 0.1)
+    normed = kernels.add_rms_norm(residual, branch, 0.5, weight, 0.1, with_fp8)
     assert_close(residual, total)
-    assert_close(normed, functional.rms_norm(total, (200,), eps=0.1) * weight)
+    assert_close(normed.values, functional.rms_norm(total, (200,), eps=0.1) * weight)
+    assert (normed.codes is not None) == with_fp8
+    if with_fp8:
+        assert_rounded_to_fp8(normed)
 
 
 @each_backend
 @each_dtype
-@pytest.mark.parametrize("has_delta", [False, True])
-def test_silu_and_multiply(kernels, dtype, has_delta):
-    gate_up = randn(3, 2 * 1100, dtype=dtype)
-    delta = torch.randn_like(gate_up) if has_delta else None
-    gate, up = (gate_up.double() + (delta if has_delta else 0)).chunk(2, dim=1)
-    assert_close(kernels.silu_and_multiply(gate_up, delta), functional.silu(gate) * up)
+@each_form
+def test_silu_and_multiply(kernels, dtype, form):
+    gate_up, value = draw_product(form, 2 * 1100, dtype)
+    gate, up = value.chunk(2, dim=1)
+    gated = kernels.silu_and_multiply(gate_up, with_fp8=form == "scaled")
+    assert_close(gated.values, functional.silu(gate) * up)
+    if form == "scaled":
+        assert_rounded_to_fp8(gated)
+
+
+@each_backend
+def test_rows_round_to_fp8_at_every_magnitude_and_zeros_stay_zeros(kernels):
+    x = randn(3, 3000) * torch.logspace(-7, 0, 3000, device=DEVICE)
+    assert_rounded_to_fp8(kernels.quantize_rows(x))
+    silent = kernels.quantize_rows(torch.zeros_like(x))
+    assert not (silent.codes.float() * silent.scales[:, None]).any()

@@ -87,7 +87,7 @@ def without(pattern):
     [
         ("llama", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, None, "GPT2LMHead"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, None, "SequenceClass"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, None, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, None, "quant_method=.hqq"),
         ("llama", {"hidden_act": "gelu"}, None, "hidden_act='gelu'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, None, "'dynamic'"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, None, "mlp_only_layers"),

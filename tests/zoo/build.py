@@ -7,7 +7,8 @@ import shutil
 import tempfile
 import warnings
 import zlib
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,36 +27,42 @@ def build_zoo(out: Path, seed: int = 0, only: str = "") -> Zoo:
     if not cases:
         raise ValueError(f"No case's name matches {only!r}")
 
-    def seed_for(name: str) -> int:  # by name, so that adding a case changes no other
-        return zlib.crc32(f"{seed}/{name}".encode())
-
     for name in {case.base for case in cases}:
-        build_base(name, out / "bases" / name, seed_for(name))
-    with warnings.catch_warnings(action="ignore"):
-        answers = {case.name: _build_case(case, out, seed_for(case.name)) for case in cases}
-    save_answers(out, answers)
+        build_base(name, out / "bases" / name, seed_for(seed, name))
+    save_answers(out, {case.name: build_case(case, out, seed) for case in cases})
     return load_zoo(out)
 
 
 @cache
 def cached_zoo(seed: int = 0, only: str = "") -> Zoo:
     """The same, built once for every process of this user. Do not change its files."""
+    return load_zoo(build_once(partial(build_zoo, seed=seed, only=only), seed, only))
+
+
+def build_once(build: Callable[[Path], object], *options: object) -> Path:
+    """The folder that `build` fills, kept while `options`, this code and the libraries stay."""
     libraries = [version(name) for name in ("torch", "transformers", "peft")]
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((seed, only, libraries, sources)).encode()).hexdigest()[:16]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    key = hashlib.sha256(repr((options, libraries, sources)).encode()).hexdigest()[:16]
     folder = Path(tempfile.gettempdir(), f"loramux-zoo-{getpass.getuser()}", key)
     folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / ANSWERS).exists():  # it is written last
             shutil.rmtree(folder, ignore_errors=True)
-            build_zoo(folder, seed, only)
-    return load_zoo(folder)
+            build(folder)
+    return folder
 
 
-def _build_case(case: Case, out: Path, seed: int) -> list[Prompt]:
+def seed_for(seed: int, name: str) -> int:
+    """By name, so that adding a case changes no other."""
+    return zlib.crc32(f"{seed}/{name}".encode())
+
+
+def build_case(case: Case, out: Path, zoo_seed: int) -> list[Prompt]:
     base, folder = out / "bases" / case.base, out / "adapters" / case.name
+    seed = seed_for(zoo_seed, case.name)
     save_random_adapter(base, folder, seed, **case.options)
-    with seeded(seed + 1):
+    with seeded(seed + 1), warnings.catch_warnings(action="ignore"):
         if case.edit:
             case.edit(folder)
         if case.refusal:

@@ -1,6 +1,6 @@
 """A built zoo: where each case's files are, and what PEFT answered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,13 +66,13 @@ def save_answers(folder: Path, answers: dict[str, list[Prompt]]) -> None:
     (folder / ANSWERS).write_bytes(_ANSWERS_BY_CASE.dump_json(answers))
 
 
-def load_zoo(folder: Path) -> Zoo:
+def load_zoo(folder: Path, cases: Iterable[Case] = CASES) -> Zoo:
     answers = _ANSWERS_BY_CASE.validate_json((folder / ANSWERS).read_bytes())
     entries = {
         case.name: Entry(
             case, folder / "bases" / case.base, folder / "adapters" / case.name, answers[case.name]
         )
-        for case in CASES
+        for case in cases
         if case.name in answers
     }
     return Zoo(folder, entries)

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.adapters.peft.reader import open_adapter
-from loramux.adapters.weights import AdapterWeights
+from loramux.adapters.weights import AdapterWeights, LowRank
 from loramux.errors import AdapterError
+from loramux.models.blocks.specs import Split
 from loramux.models.checkpoint import Checkpoint
-from loramux.models.layout import Projection, ShardLayout, Split, length
+from loramux.models.layout import Projection, ShardLayout, length
 from loramux.models.spec import EMBEDDING, HEAD, Site
 
 _WIDEST_LINE = 256
@@ -44,6 +45,14 @@ class AdapterProfile:
     invocation_token_ids: tuple[int, ...]
 
 
+class Magnitudes(NamedTuple):
+    """One layer's DoRA, cut to the rows and columns of W that this shard holds."""
+
+    site: Site
+    values: Tensor
+    delta: LowRank
+
+
 @dataclass(frozen=True)
 class PackedAdapter:
     lines: NDArray[np.uint8]
@@ -51,21 +60,26 @@ class PackedAdapter:
     descriptor: NDArray[np.int32]
     """[entries, 2] int32"""
     profile: AdapterProfile
+    magnitudes: tuple[Magnitudes, ...]
+    """Until `DoraGains` has turned these into gains, `lines` holds gains of 1."""
+
+    def view_vector(self, entry: int, dtype: torch.dtype) -> Tensor:
+        """The buffer from the start of an entry of one row."""
+        return torch.from_numpy(self.lines[self.descriptor[entry, 0] :]).view(dtype).flatten()
 
 
 class _Entry(NamedTuple):
     number: int
     matrix: Tensor
-    factor: Tensor | float = 1.0
+    factor: float = 1.0
 
 
-def choose_line_width(layout: ShardLayout) -> int:
+def choose_line_width(layout: ShardLayout, dtype: torch.dtype) -> int:
     """The widest line that divides a page and pads this model's rows little. All shards agree."""
     spec, num_shards = layout.spec, layout.parallel.size
-    sharded = [spec.intermediate_size, spec.num_heads * spec.head_dim]
-    widths = [-(-width // num_shards) for width in sharded]
-    widths += [spec.hidden_size, spec.hidden_size, layout.num_kv_heads * spec.head_dim]
-    line = math.gcd(math.prod(layout.page_shape()), _WIDEST_LINE)
+    widths = [-(-spec.intermediate_size // num_shards), spec.hidden_size, spec.hidden_size]
+    widths += [layout.num_heads * layout.head_dim, layout.num_kv_heads * layout.head_dim]
+    line = math.gcd(layout.page.count_elements(dtype), _WIDEST_LINE)
     while line > _NARROWEST_LINE:
         if sum(-width % line for width in widths) <= _MOST_PADDING * sum(widths):
             break
@@ -84,7 +98,7 @@ def pack_adapter(
 def _pack(
     weights: AdapterWeights, base: Checkpoint, layout: ShardLayout, dtype: torch.dtype
 ) -> PackedAdapter:
-    line = choose_line_width(layout)
+    line = choose_line_width(layout, dtype)
     entries = [*_factors(weights, layout), *_vectors(weights, base, layout)]
     entries += _tables(weights, layout)
     sizes = [len(entry.matrix) * -(-entry.matrix.shape[1] // line) for entry in entries]
@@ -97,7 +111,7 @@ def _pack(
     for (number, matrix, factor), size in zip(entries, sizes, strict=True):
         if size == 0:
             continue
-        if isinstance(factor, Tensor) or factor != 1:
+        if factor != 1:
             matrix = matrix.float() * factor
         rows = lines[first_line : first_line + size].view(len(matrix), -1)
         rows[:, : matrix.shape[1]] = matrix
@@ -105,16 +119,15 @@ def _pack(
         first_line += size
     if dtype == torch.float16 and not lines.isfinite().all():
         raise AdapterError("The adapter's weights overflow float16; serve in bfloat16 or float32")
-    return PackedAdapter(memory, descriptor, _profile(weights))
+    return PackedAdapter(memory, descriptor, _profile(weights), tuple(_magnitudes(weights, layout)))
 
 
 def _factors(weights: AdapterWeights, layout: ShardLayout) -> Iterator[_Entry]:
     for site, delta in weights.deltas.items():
         projection, index = layout.slices[Site(site.name, site.layer)]
         entry, outputs = projection.a_entry(index, site.expert), projection.lora_outputs[index]
-        gain = weights.gains.get(site)
         yield _Entry(entry, delta.a[projection.lora_ranks, projection.inputs], delta.scale)
-        yield _Entry(entry + 1, delta.b[outputs].T, 1.0 if gain is None else gain[outputs])
+        yield _Entry(entry + 1, delta.b[outputs].T)
 
 
 def _vectors(weights: AdapterWeights, base: Checkpoint, layout: ShardLayout) -> Iterator[_Entry]:
@@ -123,28 +136,38 @@ def _vectors(weights: AdapterWeights, base: Checkpoint, layout: ShardLayout) -> 
     biases = dict(weights.biases)
     if HEAD in biases:
         yield _Entry(layout.head_bias_entry, biases.pop(HEAD)[None])
-    changed = (layout.slices[site][0] for site in (*weights.gains, *biases))
-    for projection in {projection.entry: projection for projection in changed}.values():
-        gain, shift = _gain_and_shift(weights.gains, biases, base, projection)
-        yield _Entry(projection.gain_entry, gain[None] - 1)
+    for site, gain in weights.gains.items():
+        projection, _ = layout.slices[site]
+        # Less 1, since a 16-bit float near 1 would lose most of what was trained.
+        yield _Entry(projection.gain_entry, gain[None, projection.outputs[0]] - 1)
+    for projection in _find_projections(weights.magnitudes, layout):
+        yield _Entry(projection.gain_entry, torch.zeros(1, sum(map(length, projection.outputs))))
+    for projection in _find_projections(biases, layout):
         if projection.split is not Split.ROW or layout.parallel.tp_rank == 0:
-            yield _Entry(projection.shift_entry, shift[None])
+            slices = zip(projection.sites, projection.outputs, strict=True)
+            parts = [_bias(site, biases, base)[rows].float() for site, rows in slices]
+            yield _Entry(projection.bias_entry, torch.cat(parts)[None])
 
 
-def _gain_and_shift(
-    gains: dict[Site, Tensor], biases: dict[Site, Tensor], base: Checkpoint, projection: Projection
-) -> tuple[Tensor, Tensor]:
-    """Solve gain * (W x + base bias) + shift = gain * W x + the adapter's bias."""
-    slice_gains, shifts = [], []
-    for site, rows in zip(projection.sites, projection.outputs, strict=True):
-        gain = gains[site][rows] if site in gains else torch.ones(length(rows))
-        base_bias = torch.zeros(length(rows))
-        if site.name in base.spec.biased:
-            base_bias = base.read(site, "bias", rows).float().cpu()
-        bias = biases[site][rows] if site in biases else base_bias
-        slice_gains.append(gain)
-        shifts.append(bias - gain * base_bias)
-    return torch.cat(slice_gains), torch.cat(shifts)
+def _find_projections(sites: Iterable[Site], layout: ShardLayout) -> Iterable[Projection]:
+    return {each.entry: each for each, _ in map(layout.slices.__getitem__, sites)}.values()
+
+
+def _bias(site: Site, biases: dict[Site, Tensor], base: Checkpoint) -> Tensor:
+    if site in biases:
+        return biases[site]
+    if base.spec.has_bias(site):
+        return base.read(site, "bias").cpu()
+    return torch.zeros((base.spec.shape(site) or [0])[0])
+
+
+def _magnitudes(weights: AdapterWeights, layout: ShardLayout) -> Iterator[Magnitudes]:
+    """Copies, since the adapter's file will be closed."""
+    for site, values in weights.magnitudes.items():
+        projection, index = layout.slices[site]
+        rows, delta = projection.outputs[index], weights.deltas[site]
+        own = LowRank(delta.a[:, projection.inputs].clone(), delta.b[rows].clone(), delta.scale)
+        yield Magnitudes(site, values[rows].clone(), own)
 
 
 def _tables(weights: AdapterWeights, layout: ShardLayout) -> Iterator[_Entry]:
@@ -157,7 +180,7 @@ def _tables(weights: AdapterWeights, layout: ShardLayout) -> Iterator[_Entry]:
 
 
 def _profile(weights: AdapterWeights) -> AdapterProfile:
-    vectors = {*weights.gains, *weights.biases, *weights.norms}
+    vectors = {*weights.gains, *weights.magnitudes, *weights.biases, *weights.norms}
     changed = {*weights.deltas, *weights.tables, *weights.token_rows, *vectors}
     table_changes = {}
     for site in sorted(changed & {EMBEDDING, HEAD}):

@@ -52,7 +52,9 @@ class AdapterWeights:
     """The base's, or more when the adapter adds tokens."""
     deltas: dict[Site, LowRank] = field(default_factory=dict)
     gains: dict[Site, Tensor] = field(default_factory=dict)
-    """DoRA's factor on each output, [output width], in float32."""
+    """DoRA's factor on each output of the embedding or the head, [output width], in float32."""
+    magnitudes: dict[Site, Tensor] = field(default_factory=dict)
+    """DoRA inside the decoder, [output width]. The gains depend on how the base is served."""
     biases: dict[Site, Tensor] = field(default_factory=dict)
     """The whole bias in place of the base's, [output width]; `lora_bias` is folded in."""
     norms: dict[Site, Tensor] = field(default_factory=dict)

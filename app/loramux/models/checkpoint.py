@@ -1,159 +1,174 @@
-"""A base model's weights, read by site and by slice, so that a shard reads only its own part."""
+"""A base model's weights, read by site and by slice, so that a shard holds only its own part."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from loramux.errors import ModelError
-from loramux.models.description import ModelDescription, read_json
-from loramux.models.names import fused_expert_sites, module_sites
+from loramux.errors import SettingsError
+from loramux.models.description import ModelDescription
+from loramux.models.formats import rounding
+from loramux.models.formats.quantized import WHOLE_ROW, Quantized
+from loramux.models.formats.rounding import Rounding
 from loramux.models.spec import EMBEDDING, HEAD, ModelSpec, Site
+from loramux.models.stored import StoredTensor, list_tensors
+from loramux.models.weight_index import Index, Part, index_weights
 
 ALL = slice(None)
-Part = Literal["weight", "bias"]
+_CPU = torch.device("cpu")
 
 
-class Checkpoint(Protocol):
+class Checkpoint(ABC):
     """The weights of one base model."""
 
     spec: ModelSpec
+    description: ModelDescription | None = None
+    """None if the weights are not those of any files."""
+
+    @abstractmethod
+    def read_stored(self, site: Site, rows: slice, columns: slice) -> Tensor | Quantized:
+        """Part of a matrix in its own format. A tensor is on whichever device comes cheapest."""
+
+    @abstractmethod
+    def read_vector(self, site: Site, part: Part) -> Tensor:
+        """A norm's weight, or a bias."""
+
+    def group_size(self, site: Site) -> int:
+        """How many consecutive inputs share a scale. Finding out reads no weight."""
+        return WHOLE_ROW
 
     def read(
         self, site: Site, part: Part = "weight", rows: slice = ALL, columns: slice = ALL
     ) -> Tensor:
-        """Return part of one tensor, in the dtype and on the device where it comes cheapest."""
+        """Part of any weight or bias as floats, whatever its format."""
+        if part == "bias" or len(self.spec.shape(site) or ()) == 1:
+            return self.read_vector(site, part)[rows]
+        stored = self.read_stored(site, rows, columns)
+        return stored if isinstance(stored, Tensor) else stored.dequantize()
 
 
 def open_checkpoint(
-    description: ModelDescription, random_weights: bool = False, device: torch.device | None = None
+    description: ModelDescription,
+    random_weights: bool = False,
+    device: torch.device = _CPU,
+    quantization: str = "auto",
 ) -> Checkpoint:
-    """Open a model's weights. Nothing is downloaded or checked before the first read."""
+    """Open a model's weights, to be unpacked on `device`. Nothing is downloaded before a read."""
+    checkpoint: Checkpoint
     if random_weights:
-        return RandomCheckpoint(description.spec, device or torch.device("cpu"))
-    return FileCheckpoint(description)
+        checkpoint = RandomCheckpoint(description.spec, device)
+    else:
+        checkpoint = FileCheckpoint(description, device)
+    if description.reader is not None:
+        if quantization not in ("auto", description.reader.name):
+            raise SettingsError(
+                f"quantization={quantization} is for 16-bit checkpoints, and this one is already "
+                f"quantised ({description.reader.name}). Leave the setting out",
+                "quantization",
+            )
+        if random_weights:
+            return RoundedCheckpoint(checkpoint, description.reader.imitate, device)
+    elif quantization == "nf4":
+        return RoundedCheckpoint(checkpoint, rounding.to_nf4, device, rounding.NF4_BLOCK)
+    elif quantization == "fp8":
+        return RoundedCheckpoint(checkpoint, rounding.to_fp8, device)
+    return checkpoint
 
 
-class _Location(NamedTuple):
-    file: Any
-    key: str
-    expert: int | None  # the index into a 3-D tensor
-    first_row: int
+class FileCheckpoint(Checkpoint):
+    description: ModelDescription
 
-
-class FileCheckpoint:
-    """Safetensors files. Every tensor must be one that the model needs, and the reverse."""
-
-    def __init__(self, description: ModelDescription) -> None:
+    def __init__(self, description: ModelDescription, device: torch.device) -> None:
         self.spec = description.spec
-        self._description = description
+        self.description, self._device = description, device
 
-    def __reduce__(self) -> tuple[type, tuple[ModelDescription]]:
-        return FileCheckpoint, (self._description,)  # another process opens the files for itself
+    def __reduce__(self) -> tuple[type, tuple[ModelDescription, torch.device]]:
+        """Another process opens the files for itself."""
+        return FileCheckpoint, (self.description, self._device)
 
-    def read(
-        self, site: Site, part: Part = "weight", rows: slice = ALL, columns: slice = ALL
-    ) -> Tensor:
-        location = self._index[site, part]
-        shape = self.spec.shape(site)
-        assert shape is not None
-        start, stop, _ = rows.indices(shape[0])
-        where: list[int | slice] = [] if location.expert is None else [location.expert]
-        where.append(slice(location.first_row + start, location.first_row + stop))
-        if part == "weight" and len(shape) == 2:
-            where.append(columns)
-        tensor: Tensor = location.file.get_slice(location.key)[tuple(where)]
-        return tensor
+    def read_stored(self, site: Site, rows: slice, columns: slice) -> Tensor | Quantized:
+        source, first_row, expert = self._index[site, "weight"]
+        rows = self._shift(site, rows, first_row)
+        if isinstance(source, StoredTensor):
+            return source.read_part(*([] if expert is None else [expert]), rows, columns)
+        return source.read(self._device).cut(rows, columns)
+
+    def read_vector(self, site: Site, part: Part) -> Tensor:
+        source, first_row, _ = self._index[site, part]
+        assert isinstance(source, StoredTensor)
+        return source.read_part(self._shift(site, ALL, first_row))
+
+    def group_size(self, site: Site) -> int:
+        source = self._index[site, "weight"].source
+        return WHOLE_ROW if isinstance(source, StoredTensor) else source.group_size
 
     @cached_property
-    def _index(self) -> dict[tuple[Site, str], _Location]:
-        index: dict[tuple[Site, str], _Location] = {}
-        for file in _open_files(self._description.fetch_weights()):
-            for key in file.keys():  # noqa: SIM118 - not a dict
-                if key.endswith("rotary_emb.inv_freq"):  # derived from the config
-                    continue
-                for address, location in self._locate(file, key):
-                    if index.setdefault(address, location) is not location:
-                        raise ModelError(f"The checkpoint holds {address[0]} twice, once as {key}")
-        if self.spec.tied_head:
-            self._tie(index)
-        for site in self.spec.sites():
-            for part in ("weight", "bias") if site.name in self.spec.biased else ("weight",):
-                if (site, part) not in index:
-                    raise ModelError(f"The checkpoint lacks the tensor {site}.{part}")
-        return index
+    def _index(self) -> Index:
+        tensors = list_tensors(self.description.fetch_weights())
+        return index_weights(tensors, self.spec, self.description.reader)
 
-    def _locate(self, file: Any, key: str) -> Iterator[tuple[tuple[Site, str], _Location]]:
-        spec = self.spec
-        part = "bias" if key.endswith(".bias") else "weight"
-        path = key.removesuffix(f".{part}")
-        fused = fused_expert_sites(path)
-        sites = [site._replace(expert=0) for site in fused] or module_sites(path)
-        shapes = [shape for site in sites if (shape := spec.shape(site))]
-        if not shapes or (part == "bias" and sites[0].name not in spec.biased):
-            raise ModelError(f"The checkpoint's tensor {key} has no place in this config's model")
-
-        expected = [spec.num_experts] if fused else []
-        expected.append(sum(shape[0] for shape in shapes))
-        expected += shapes[0][1:] if part == "weight" else []
-        stored = file.get_slice(key)
-        if stored.get_shape() != expected:
-            raise ModelError(f"{key} has shape {stored.get_shape()}; the config implies {expected}")
-        if stored.get_dtype() not in ("F16", "BF16", "F32", "F64"):
-            raise ModelError(f"{key} is {stored.get_dtype()}: quantised weights are not supported")
-
-        first_row = 0
-        for site, shape in zip(sites, shapes, strict=True):
-            for expert in range(spec.num_experts) if fused else [None]:
-                address = site._replace(expert=expert) if fused else site
-                yield (address, part), _Location(file, key, expert, first_row)
-            first_row += shape[0]
-
-    @staticmethod
-    def _tie(index: dict[tuple[Site, str], _Location]) -> None:
-        """Let one table stand for both. Like transformers, keep both if both were saved."""
-        table = index.get((EMBEDDING, "weight")) or index.get((HEAD, "weight"))
-        if table:
-            index.setdefault((EMBEDDING, "weight"), table)
-            index.setdefault((HEAD, "weight"), table)
+    def _shift(self, site: Site, rows: slice, first_row: int) -> slice:
+        """From a site's rows to those of the tensor that holds them."""
+        start, stop, _ = rows.indices((self.spec.shape(site) or [0])[0])
+        return slice(first_row + start, first_row + stop)
 
 
-def _open_files(folder: Path) -> Iterator[Any]:
-    listing = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not listing.exists():
-        names = ["model.safetensors"]
-    else:
-        names = sorted(set(read_json(listing).get("weight_map", {}).values()))
-    for name in names:
-        if not (folder / name).exists():
-            raise ModelError(f"{folder} has no {name}; only safetensors checkpoints are read")
-        try:
-            yield safe_open(folder / name, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"{folder / name} is not a whole safetensors file: {error}") from None
-
-
-class RandomCheckpoint:
+class RandomCheckpoint(Checkpoint):
     """Weights drawn on `device`, the same for every shard, scaled to keep activations near 1."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.spec = spec
         self._device = device
 
-    def read(
-        self, site: Site, part: Part = "weight", rows: slice = ALL, columns: slice = ALL
-    ) -> Tensor:
+    def read_stored(self, site: Site, rows: slice, columns: slice) -> Tensor:
         site = EMBEDDING if site == HEAD and self.spec.tied_head else site
         shape = self.spec.shape(site)
         assert shape is not None
-        if part == "bias" or len(shape) == 1:
-            return torch.full(shape[:1], float(part == "weight"), device=self._device)[rows]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(str(site).encode()))
         deviation = 1.0 if site == EMBEDDING and not self.spec.tied_head else shape[1] ** -0.5
         weight = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         return weight.normal_(0.0, deviation, generator=generator)[rows, columns]
+
+    def read_vector(self, site: Site, part: Part) -> Tensor:
+        shape = self.spec.shape(site)
+        assert shape is not None
+        return torch.full(shape[:1], float(part == "weight"), device=self._device)
+
+
+class RoundedCheckpoint(Checkpoint):
+    """A 16-bit checkpoint whose layers are quantised as they are read, one matrix at a time.
+
+    Each matrix is rounded whole, so the model is the same for any number of shards. The embedding,
+    the head and routers stay as they are.
+    """
+
+    def __init__(
+        self,
+        original: Checkpoint,
+        round_matrix: Rounding,
+        device: torch.device,
+        block_size: int = 0,
+    ) -> None:
+        self.spec = original.spec
+        self._original, self._round = original, round_matrix
+        self._device, self._block_size = device, block_size
+
+    def read_stored(self, site: Site, rows: slice, columns: slice) -> Tensor | Quantized:
+        if not self._is_rounded(site):
+            return self._original.read_stored(site, rows, columns)
+        return self._round(self._original.read(site).to(self._device)).cut(rows, columns)
+
+    def read_vector(self, site: Site, part: Part) -> Tensor:
+        return self._original.read_vector(site, part)
+
+    def group_size(self, site: Site) -> int:
+        if self._block_size and self._is_rounded(site):
+            return math.gcd(self._block_size, (self.spec.shape(site) or [0])[-1])
+        return WHOLE_ROW
+
+    def _is_rounded(self, site: Site) -> bool:
+        linear = self.spec.linear(site)
+        return linear is not None and not linear.is_router

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 
 from loramux.errors import ModelError
-from loramux.models.families import FAMILIES, Family
-from loramux.models.rope import SCALING_RULES
-from loramux.models.spec import MLP_LINEARS, ModelSpec
+from loramux.models.families import parse_spec
+from loramux.models.formats.readers import find_reader
+from loramux.models.formats.readers.reader import Reader
+from loramux.models.spec import ModelSpec
+from loramux.models.stored import list_weight_files, read_json
 from loramux.progress import LateBar
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "recipe.yaml"]
 _OTHER_FOLDERS = ["original/*", "onnx/*"]  # the same model for other programs
 _WEIGHT_FILES = ["model*.safetensors"]
 _SAMPLING_DEFAULTS = {
@@ -41,6 +41,10 @@ class ModelDescription:
     spec: ModelSpec
     stop_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float]
+    reader: Reader | None = None
+    """For a quantised checkpoint."""
+    folded_by: str | None = None
+    """The method, if any, that rescaled the inputs of its projections."""
 
     @classmethod
     def load(cls, model: str, revision: str | None = None) -> ModelDescription:
@@ -51,7 +55,9 @@ class ModelDescription:
         generation = read_json(generation_file) if generation_file.exists() else {}
         stop = generation.get("eos_token_id")
         stop = config.get("eos_token_id") if stop is None else stop
+        quantization = config.pop("quantization_config", None) or config.get("compression_config")
         spec = parse_spec(config)
+        reader = find_reader(quantization) if quantization else None
         stop_token_ids = frozenset(
             token_id
             for token_id in ([stop] if isinstance(stop, int) else stop or [])
@@ -61,7 +67,15 @@ class ModelDescription:
             name: default if generation.get(name) is None else generation[name]
             for name, default in _SAMPLING_DEFAULTS.items()
         }
-        return cls(model, revision, folder, spec, stop_token_ids, defaults)
+        folded_by = _find_folding(folder, reader)
+        return cls(model, revision, folder, spec, stop_token_ids, defaults, reader, folded_by)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether reading them would download nothing."""
+        with suppress(ModelError):
+            return all((self.folder / name).exists() for name in list_weight_files(self.folder))
+        return False
 
     def fetch_weights(self) -> Path:
         """Download the weights if need be, and return their folder."""
@@ -69,6 +83,17 @@ class ModelDescription:
             return self.folder
         # A snapshot's folder is named for its commit, which keeps the weights with their config.
         return _locate(self.model, self.folder.name, _WEIGHT_FILES)
+
+
+def _find_folding(folder: Path, reader: Reader | None) -> str | None:
+    """llm-compressor's configs do not tell, but it saves its recipe beside them."""
+    recipe = folder / "recipe.yaml"
+    if not recipe.exists():
+        return reader.folded_by if reader else None
+    steps = recipe.read_bytes()
+    return next(
+        (name for name in ("AWQ", "SmoothQuant") if f"{name}Modifier".encode() in steps), None
+    )
 
 
 def _locate(model: str, revision: str | None, patterns: list[str]) -> Path:
@@ -98,107 +123,3 @@ def _locate(model: str, revision: str | None, patterns: list[str]) -> Path:
             f"The model {model!r} is not a folder, and the Hugging Face hub did not supply it: "
             f"{error}"
         ) from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Read one of a model's JSON files."""
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ModelError(f"{path.parent} has no {path.name}, so it is not a model") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
-    return content
-
-
-def parse_spec(raw: dict[str, Any]) -> ModelSpec:
-    """Read the contents of a `config.json`, refusing whatever the decoder would get wrong."""
-    from transformers import AutoConfig  # slow to import; supplies each family's defaults
-
-    family = _find_family(raw)
-    try:
-        config = AutoConfig.for_model(**raw)
-    except Exception as error:
-        raise ModelError(
-            f"config.json is not a valid {raw['model_type']} config: {error}"
-        ) from None
-    rope = dict(config.rope_parameters)
-    _refuse_other_maths(config, family, rope)
-
-    def option(value: bool | str) -> bool:
-        return bool(getattr(config, value)) if isinstance(value, str) else value
-
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    window = (family.sliding_window and getattr(config, family.sliding_window)) or 0
-    layer_types = getattr(config, "layer_types", None)
-    layer_types = layer_types or ["sliding_attention"] * config.num_hidden_layers
-    biased = [
-        *(("q_proj", "k_proj", "v_proj") if option(family.qkv_bias) else ()),
-        *(("o_proj",) if option(family.output_bias) else ()),
-        *(MLP_LINEARS if option(family.mlp_bias) else ()),
-    ]
-    max_positions = config.max_position_embeddings
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
-        stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
-        max_positions = max(max_positions, stretched)
-    return ModelSpec(
-        model_type=raw["model_type"],
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=getattr(config, family.intermediate_size),
-        num_layers=config.num_hidden_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads or config.num_attention_heads,
-        head_dim=head_dim,
-        max_positions=max_positions,
-        norm_eps=config.rms_norm_eps,
-        rope=rope,
-        rotary_dim=int(head_dim * rope.get("partial_rotary_factor", 1.0)),
-        windows=tuple(window if kind == "sliding_attention" else 0 for kind in layer_types),
-        tied_head=config.tie_word_embeddings,
-        biased=frozenset(biased),
-        qk_norm=family.qk_norm,
-        num_experts=getattr(config, family.num_experts) if family.num_experts else 0,
-        experts_per_token=config.num_experts_per_tok if family.num_experts else 0,
-        normalize_routing=option(family.normalize_routing),
-        embedding_scale=config.embedding_multiplier if family.multipliers else 1.0,
-        attention_scale=config.attention_multiplier if family.multipliers else head_dim**-0.5,
-        residual_scale=config.residual_multiplier if family.multipliers else 1.0,
-        logit_scale=1 / config.logits_scaling if family.multipliers else 1.0,
-        checkpoint_dtype=str(config.dtype).removeprefix("torch."),
-    )
-
-
-def _find_family(raw: dict[str, Any]) -> Family:
-    family = FAMILIES.get(str(raw.get("model_type")))
-    architectures = raw.get("architectures") or []
-    # transformers goes by model_type alone, so a class's name matters only for the task that it
-    # implies. Old and custom names, such as LLaMAForCausalLM, are the same model.
-    is_language_model = any(str(name).endswith("ForCausalLM") for name in architectures)
-    if family is None or (architectures and not is_language_model):
-        supported = ", ".join(family.architecture for family in FAMILIES.values())
-        name = architectures[0] if architectures else raw.get("model_type")
-        raise ModelError(f"The architecture {name!r} is not supported. These are: {supported}")
-    return family
-
-
-def _refuse_other_maths(config: Any, family: Family, rope: dict[str, Any]) -> None:
-    if getattr(config, "quantization_config", None):
-        raise ModelError("quantization_config is not supported; serve the unquantised checkpoint")
-    if config.hidden_act not in ("silu", "swish"):  # two names for one function
-        raise ModelError(f"hidden_act={config.hidden_act!r} is not supported, only 'silu'")
-    for name, implemented in (("is_causal", True), *family.fixed_options):
-        value = getattr(config, name, None)
-        if value not in (None, implemented):
-            raise ModelError(f"{name}={value!r} is not supported, only {implemented!r}")
-    if rope.get("rope_type") not in SCALING_RULES:
-        raise ModelError(
-            f"rope_type={rope.get('rope_type')!r} is not supported, only {', '.join(SCALING_RULES)}"
-        )
-    if rope.get("partial_rotary_factor", 1.0) != 1.0 and not family.partial_rotary:
-        raise ModelError(f"partial_rotary_factor is not supported for {family.architecture}")
-    for kind in getattr(config, "layer_types", None) or []:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise ModelError(f"layer_types holds {kind!r}, which is not supported")

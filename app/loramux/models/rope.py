@@ -1,31 +1,48 @@
 """Rotary position embeddings, as a table of cosines and sines for each kind of scaling."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from loramux.models.spec import ModelSpec
+
+@dataclass(frozen=True, eq=False)
+class RopeSpec:
+    parameters: Mapping[str, Any]
+    """transformers' `rope_parameters`."""
+    rotary_dim: int
+    """How many of a head's dimensions rotate."""
+    max_positions: int
+
+    @property
+    def long_threshold(self) -> int | None:
+        """The length past which LongRoPE rotates a whole sequence by other frequencies."""
+        if self.parameters["rope_type"] != "longrope":
+            return None
+        return int(self.parameters["original_max_position_embeddings"])
+
 
 # Each rule maps unscaled frequencies to scaled ones, and a gain on the cosines and sines.
 _Scaled = tuple[Tensor, float]
 
 
-def _linear(frequencies: Tensor, spec: ModelSpec) -> _Scaled:
-    return frequencies / spec.rope["factor"], 1.0
+def _linear(frequencies: Tensor, spec: RopeSpec) -> _Scaled:
+    return frequencies / spec.parameters["factor"], 1.0
 
 
-def _llama3(frequencies: Tensor, spec: ModelSpec) -> _Scaled:
-    rope = spec.rope
+def _llama3(frequencies: Tensor, spec: RopeSpec) -> _Scaled:
+    rope = spec.parameters
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
     return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1.0
 
 
-def _yarn(frequencies: Tensor, spec: ModelSpec) -> _Scaled:
-    rope, stretch = spec.rope, _stretch(spec)
+def _yarn(frequencies: Tensor, spec: RopeSpec) -> _Scaled:
+    rope, stretch = spec.parameters, _stretch(spec)
 
     def pair_that_turns(turns: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / turns
@@ -48,19 +65,19 @@ def _yarn(frequencies: Tensor, spec: ModelSpec) -> _Scaled:
     return scaled, rope.get("attention_factor") or default_gain
 
 
-def _longrope(frequencies: Tensor, spec: ModelSpec) -> _Scaled:
-    rope = spec.rope
+def _longrope(frequencies: Tensor, spec: RopeSpec) -> _Scaled:
+    rope = spec.parameters
     factors = torch.tensor([rope["short_factor"], rope["long_factor"]])
     growth = math.log(max(_stretch(spec), 1), rope["original_max_position_embeddings"])
     return frequencies / factors, rope.get("attention_factor") or math.sqrt(1 + growth)
 
 
-def _stretch(spec: ModelSpec) -> float:
-    original = spec.rope["original_max_position_embeddings"]
-    return float(spec.rope.get("factor") or spec.max_positions / original)
+def _stretch(spec: RopeSpec) -> float:
+    original = spec.parameters["original_max_position_embeddings"]
+    return float(spec.parameters.get("factor") or spec.max_positions / original)
 
 
-SCALING_RULES: dict[str, Callable[[Tensor, ModelSpec], _Scaled]] = {
+SCALING_RULES: dict[str, Callable[[Tensor, RopeSpec], _Scaled]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": _linear,
     "llama3": _llama3,
@@ -69,21 +86,14 @@ SCALING_RULES: dict[str, Callable[[Tensor, ModelSpec], _Scaled]] = {
 }
 
 
-def long_rope_threshold(spec: ModelSpec) -> int | None:
-    """The length past which LongRoPE rotates a whole sequence by other frequencies."""
-    if spec.rope["rope_type"] != "longrope":
-        return None
-    return int(spec.rope["original_max_position_embeddings"])
-
-
-def rope_table(spec: ModelSpec, num_positions: int) -> Tensor:
+def rope_table(spec: RopeSpec, num_positions: int) -> Tensor:
     """Return float32 [num_positions, rotary_dim]: each position's cosines, then its sines.
 
     LongRoPE's table is twice as tall, with the rows for long sequences second.
     """
     exponents = torch.arange(0, spec.rotary_dim, 2, dtype=torch.float32) / spec.rotary_dim
-    unscaled = 1.0 / spec.rope["rope_theta"] ** exponents
-    frequencies, gain = SCALING_RULES[spec.rope["rope_type"]](unscaled, spec)
+    unscaled = 1.0 / spec.parameters["rope_theta"] ** exponents
+    frequencies, gain = SCALING_RULES[spec.parameters["rope_type"]](unscaled, spec)
     positions = torch.arange(num_positions, dtype=torch.float32)
     angles = (positions[:, None] * frequencies.view(-1, 1, len(unscaled))).flatten(0, 1)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

@@ -1,8 +1,11 @@
-"""A model's shape and maths as plain numbers, and the address of each of its weights."""
+"""A model as a list of block specs, and the address of each of its weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
+
+from loramux.models.blocks.specs import ExpertsSpec, LayerSpec, LinearSpec
 
 ATTENTION_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
@@ -33,69 +36,70 @@ class ModelSpec:
     model_type: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    """The width of the MLP, or of one expert."""
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     max_positions: int
     norm_eps: float
-    rope: Mapping[str, Any]
-    """transformers' `rope_parameters`."""
-    rotary_dim: int
-    windows: tuple[int, ...]
-    """For each layer, how many tokens a query sees, itself included; 0 for all."""
     tied_head: bool
-    biased: frozenset[str]
-    """The names of the linear layers that have a bias."""
-    qk_norm: bool
-    num_experts: int
-    """0 for a dense model."""
-    experts_per_token: int
-    normalize_routing: bool
-    embedding_scale: float
-    attention_scale: float
-    residual_scale: float
-    logit_scale: float
     checkpoint_dtype: str
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def intermediate_size(self) -> int:
+        """The width of the widest MLP, or of one expert."""
+        return max(layer.feed_forward.width for layer in self.layers)
+
+    @cached_property
+    def experts(self) -> ExpertsSpec | None:
+        """Those of the layers that have any."""
+        blocks = (layer.feed_forward for layer in self.layers)
+        return next((block for block in blocks if isinstance(block, ExpertsSpec)), None)
+
+    @property
+    def num_experts(self) -> int:
+        return self.experts.num_experts if self.experts else 0
+
+    @cached_property
+    def biased(self) -> frozenset[str]:
+        """The names of the linear layers that have a bias."""
+        return frozenset(site.name for site in self.sites() if self.has_bias(site))
+
+    def linear(self, site: Site) -> LinearSpec | None:
+        """The product that `site` is a slice of, if it is a linear layer inside the decoder."""
+        if site.layer is None or not 0 <= site.layer < len(self.layers):
+            return None
+        linear = self.layers[site.layer].linear_holding.get(site.name)
+        return linear if linear and site.expert in (range(linear.num_experts) or [None]) else None
+
+    def has_bias(self, site: Site) -> bool:
+        linear = self.linear(site)
+        return linear is not None and linear.has_bias
 
     def shape(self, site: Site) -> tuple[int, ...] | None:
         """The shape of the weight at `site`, or None if this model has no such module."""
-        hidden, inner = self.hidden_size, self.intermediate_size
         if site.layer is None:
-            table = (self.vocab_size, hidden)
-            return {EMBEDDING: table, HEAD: table, FINAL_NORM: (hidden,)}.get(site)
-        if not 0 <= site.layer < self.num_layers:
-            return None
-        if site.name in MLP_LINEARS:
-            if site.expert not in (range(self.num_experts) or [None]):
-                return None
-            return (hidden, inner) if site.name == "down_proj" else (inner, hidden)
-        if site.expert is not None:
-            return None
-        match site.name:
-            case "q_proj":
-                return (self.num_heads * self.head_dim, hidden)
-            case "k_proj" | "v_proj":
-                return (self.num_kv_heads * self.head_dim, hidden)
-            case "o_proj":
-                return (hidden, self.num_heads * self.head_dim)
-            case "input_layernorm" | "post_attention_layernorm":
-                return (hidden,)
-            case "q_norm" | "k_norm" if self.qk_norm:
-                return (self.head_dim,)
-            case "router" if self.num_experts:
-                return (self.num_experts, hidden)
-        return None
+            table = (self.vocab_size, self.hidden_size)
+            return {EMBEDDING: table, HEAD: table, FINAL_NORM: (self.hidden_size,)}.get(site)
+        if linear := self.linear(site):
+            return (linear.outputs[site.name], linear.num_inputs)
+        has_layer = 0 <= site.layer < len(self.layers) and site.expert is None
+        width = self.layers[site.layer].norms.get(site.name) if has_layer else None
+        return (width,) if width else None
+
+    def norm_sites(self) -> Iterator[Site]:
+        yield FINAL_NORM
+        for index, layer in enumerate(self.layers):
+            yield from (Site(name, index) for name in layer.norms)
 
     def sites(self) -> Iterator[Site]:
         """Every module that has a weight, a tied head included."""
-        yield from (EMBEDDING, FINAL_NORM, HEAD)
-        names = [*ATTENTION_LINEARS, "input_layernorm", "post_attention_layernorm"]
-        names += ["q_norm", "k_norm"] if self.qk_norm else []
-        names += ["router"] if self.num_experts else []
-        for layer in range(self.num_layers):
-            yield from (Site(name, layer) for name in names)
-            for expert in range(self.num_experts) or [None]:
-                yield from (Site(name, layer, expert) for name in MLP_LINEARS)
+        yield from (EMBEDDING, HEAD, *self.norm_sites())
+        for index, layer in enumerate(self.layers):
+            for name, linear in layer.linear_holding.items():
+                for expert in range(linear.num_experts) or [None]:
+                    yield Site(name, index, expert)

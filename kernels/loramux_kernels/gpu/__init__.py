@@ -6,9 +6,17 @@ one batch of each kind has run. Offsets into the pool are 64-bit.
 
 from loramux_kernels.gpu.adapter_rows import adapter_rows
 from loramux_kernels.gpu.attention import attention, prefill_tile_rows
-from loramux_kernels.gpu.elementwise import add_rms_norm, silu_and_multiply
+from loramux_kernels.gpu.dequantize import dequantize
+from loramux_kernels.gpu.elementwise import (
+    add_rms_norm,
+    finish_product,
+    quantize_rows,
+    silu_and_multiply,
+)
 from loramux_kernels.gpu.experts import grouped_gemm, routed_tiles
+from loramux_kernels.gpu.fp8 import multiplies_fp8
 from loramux_kernels.gpu.gemm import linear
+from loramux_kernels.gpu.quantized_gemm import quantized_grouped_gemm, quantized_linear
 from loramux_kernels.gpu.rope import rope_and_store
 from loramux_kernels.gpu.sampling import sample
 from loramux_kernels.gpu.sgmv import lora_expand, lora_shrink, lora_tile_rows
@@ -20,12 +28,18 @@ __all__ = [
     "adapter_rows",
     "add_rms_norm",
     "attention",
+    "dequantize",
+    "finish_product",
     "grouped_gemm",
     "linear",
     "lora_expand",
     "lora_shrink",
     "lora_tile_rows",
+    "multiplies_fp8",
     "prefill_tile_rows",
+    "quantize_rows",
+    "quantized_grouped_gemm",
+    "quantized_linear",
     "rope_and_store",
     "routed_tiles",
     "sample",

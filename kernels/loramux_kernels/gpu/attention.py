@@ -1,9 +1,10 @@
-"""Paged attention with an online softmax. One kernel serves prefill and decode, in two shapes.
+"""Flash attention over a paged KV cache. One kernel serves prefill and decode, in two shapes.
 
-A program takes every query head that shares one KV head, so it reads each key once.
+A program takes every query head that shares one KV head, so it reads each key once. It walks the
+sequence's block table, keeping the running maximum and sum of an online softmax. A long decode is
+split by key among several programs (flash decoding), and the last to finish merges their sums.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux_kernels import tiles as columns
+from loramux_kernels.gpu.card import find_card
 from loramux_kernels.gpu.common import (
     FIRST_ROW,
     NUM_ROWS,
     TILE_COLUMNS,
 )
+from loramux_kernels.gpu.fp8 import FP8_MAX, from_fp8, portable
 from loramux_kernels.interface import AttentionTiles
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import Tiles
@@ -52,13 +55,10 @@ def prefill_tile_rows(queries_per_kv_head: int) -> int:
     return max(_PREFILL_QUERIES // queries_per_kv_head, 1)
 
 
-@functools.cache
 def _prefill_shape(device: torch.device) -> _Shape:
-    if device.type == "cuda":
-        properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-        if properties["max_shared_mem"] < _PREFILL_SHARED_BYTES:
-            return _PREFILL_ON_SMALL_CARDS
-    return _PREFILL
+    card = find_card(device)
+    is_small = card is not None and card.shared_bytes < _PREFILL_SHARED_BYTES
+    return _PREFILL_ON_SMALL_CARDS if is_small else _PREFILL
 
 
 @triton.jit
@@ -95,6 +95,7 @@ def _attention_kernel(
     queries_ptr: tl.tensor,
     out_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    kv_scales_ptr: tl.tensor,
     block_tables_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     count_ptr: tl.tensor,
@@ -116,6 +117,7 @@ def _attention_kernel(
     kv_head = tl.program_id(0)
     queries = tl.arange(0, BLOCK_QUERIES)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
     head_ptr = kv_ptr + kv_head * 2 * PAGE_TOKENS * HEAD_DIM
 
     for tile in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
@@ -131,6 +133,8 @@ def _attention_kernel(
         heads = (rows * NUM_KV_HEADS + kv_head) * GROUP + queries % GROUP
         offsets, inside = heads[:, None] * HEAD_DIM + dims, in_tile[:, None] & (dims < HEAD_DIM)
         q = tl.load(queries_ptr + offsets, mask=inside, other=0.0)
+        if kv_scales_ptr is not None and dtype != tl.float32:
+            q = q.to(tl.float16)  # the type to which FP8 converts cheaply
 
         row_max = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
         row_sum = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -144,21 +148,33 @@ def _attention_kernel(
             key_mask = held[:, None] & (dims < HEAD_DIM)
             k = tl.load(key_ptrs, mask=key_mask, other=0.0)
             v = tl.load(key_ptrs + PAGE_TOKENS * HEAD_DIM, mask=key_mask, other=0.0)
+            score_scales = scale_log2
+            if kv_scales_ptr is not None:
+                # The products run on the codes. Scales apply to the scores and to the weights.
+                k, v = from_fp8(k).to(q.dtype), from_fp8(v).to(q.dtype)
+                scale_ptrs = kv_scales_ptr + pages * (PAGE_STRIDE // 4) + keys % PAGE_TOKENS
+                scale_ptrs += kv_head * 2 * PAGE_TOKENS
+                score_scales *= tl.load(scale_ptrs, mask=held, other=0.0)[None, :]
+                value_scales = tl.load(scale_ptrs + PAGE_TOKENS, mask=held, other=0.0) * FP8_MAX
 
             visible = keys[None, :] <= tl.minimum(positions, end_key - 1)
             if WINDOW:
                 visible &= keys[None, :] > positions - WINDOW
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * score_scales
             scores = tl.where(visible, scores, float("-inf"))
             new_row_max = tl.maximum(row_max, tl.max(scores, axis=1))
             weights, kept = tl.exp2(scores - new_row_max[:, None]), tl.exp2(row_max - new_row_max)
             row_sum = row_sum * kept + tl.sum(weights, axis=1)
+            if kv_scales_ptr is not None:
+                weights *= value_scales[None, :]
             total = tl.dot(weights.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
             row_max = new_row_max
 
+        if kv_scales_ptr is not None:
+            total /= FP8_MAX  # which kept the weights from underflowing float16
         num_splits = 1 if splits_ptr is None else tl.load(tile_ptr + NUM_SPLITS)
         if num_splits == 1:
-            tl.store(out_ptr + offsets, (total / row_sum[:, None]).to(q.dtype), mask=inside)
+            tl.store(out_ptr + offsets, (total / row_sum[:, None]).to(dtype), mask=inside)
         elif splits_ptr is not None:
             # Each split leaves its sums, and the last to arrive merges them, which saves a launch.
             HEAD_STRIDE: tl.constexpr = GROUP * (BLOCK_DIM + 16)
@@ -180,7 +196,7 @@ def _attention_kernel(
                     BLOCK_DIM,
                 )
                 attended = merged / merged_row_sum[:, None]
-                tl.store(out_ptr + offsets, attended.to(q.dtype), mask=inside)
+                tl.store(out_ptr + offsets, attended.to(dtype), mask=inside)
 
 
 def attention(
@@ -197,7 +213,8 @@ def attention(
         _attention_kernel[num_kv_heads, work.num_programs](
             queries,
             out,
-            kv.pages,
+            portable(kv.pages),
+            kv.scales,
             kv.block_tables,
             work.table,
             work.count,

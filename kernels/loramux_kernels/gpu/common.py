@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from loramux_kernels import tiles
+from loramux_kernels import operands, tiles
+from loramux_kernels.operands import Product
 
 # A kernel can read a global only if it is a constexpr.
 TILE_COLUMNS = tl.constexpr(tiles.TILE_COLUMNS)
@@ -13,6 +14,10 @@ EXPERT = tl.constexpr(tiles.EXPERT)
 SLOT = tl.constexpr(tiles.SLOT)
 START = tl.constexpr(tiles.START)
 END = tl.constexpr(tiles.END)
+FP8_HEADROOM = tl.constexpr(operands.FP8_HEADROOM)
+
+# A kernel takes a `Product` as one tuple, which these index.
+BASE, DELTA, BIAS, ROW_SCALES, COLUMN_SCALES = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -23,12 +28,29 @@ def tile_rows(tile_ptr: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tuple[tl.tensor,
     return rows, offsets < tl.load(tile_ptr + NUM_ROWS)
 
 
+def count_splits(product: Product) -> int:
+    return product.base.shape[1] if product.base.dim() == 3 else 1
+
+
 @triton.jit
-def load_with_delta(
-    x_ptr: tl.tensor, delta_ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor
+def load_product(
+    product: tl.tuple,
+    row: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """x + delta in float32; `delta_ptr` may be None."""
-    x = tl.load(x_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-    if delta_ptr is not None:
-        x += tl.load(delta_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    """Some columns of one row of a `Product`, finished, in float32. Masked ones are 0."""
+    base_ptrs = product[BASE] + row * NUM_SPLITS * WIDTH + columns
+    x = tl.load(base_ptrs, mask=mask, other=0.0).to(tl.float32)
+    for split in tl.static_range(1, NUM_SPLITS):
+        x += tl.load(base_ptrs + split * WIDTH, mask=mask, other=0.0).to(tl.float32)
+    if product[ROW_SCALES] is not None:
+        x *= FP8_HEADROOM * tl.load(product[ROW_SCALES] + row)
+        x *= tl.load(product[COLUMN_SCALES] + columns, mask=mask, other=0.0)
+    if product[BIAS] is not None:
+        x += tl.load(product[BIAS] + columns, mask=mask, other=0.0).to(tl.float32)
+    if product[DELTA] is not None:
+        x += tl.load(product[DELTA] + row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
     return x

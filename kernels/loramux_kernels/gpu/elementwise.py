@@ -1,22 +1,68 @@
-"""The kernels between a layer's matrix products, each of which also adds the LoRA delta."""
+"""The kernels between a layer's matrix products.
+
+Each finishes the `Product` before it as it loads, and can round its own result to FP8 for the
+product after it. So neither LoRA nor quantisation costs a pass over memory of its own.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux_kernels.gpu.common import load_with_delta
+from loramux_kernels.gpu.common import BASE, count_splits, load_product
+from loramux_kernels.gpu.fp8 import fp8_scale, portable, to_fp8
+from loramux_kernels.operands import FP8, Activations, Product
+
+# A kernel takes `Activations` as one tuple, which these index.
+VALUES, CODES, SCALES = map(tl.constexpr, range(3))
+
+_BLOCK = 1024
+
+
+def _allocate(like: Tensor, width: int, with_fp8: bool) -> Activations:
+    values = like.new_empty(len(like), width)
+    return _add_room_for_fp8(values) if with_fp8 else Activations(values)
+
+
+def _add_room_for_fp8(values: Tensor) -> Activations:
+    scales = values.new_empty(len(values), dtype=torch.float32)
+    return Activations(values, torch.empty_like(values, dtype=FP8), scales)
+
+
+def _count_warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)
+
+
+@triton.jit
+def _store_fp8(
+    out: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """`x` is a whole row, with zeros past its end."""
+    scale = fp8_scale(tl.max(tl.abs(x.to(tl.float32))))
+    codes = to_fp8(x.to(tl.float32) * (1 / scale), out[CODES].dtype.element_ty)
+    tl.store(out[CODES] + row * WIDTH + columns, codes, mask=columns < WIDTH)
+    tl.store(out[SCALES] + row, scale)
+
+
+@triton.jit
+def _store(
+    out: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    x = x.to(out[VALUES].dtype.element_ty)
+    tl.store(out[VALUES] + row * WIDTH + columns, x, mask=columns < WIDTH)
+    if out[CODES] is not None:
+        _store_fp8(out, row, columns, x, WIDTH)
 
 
 @triton.jit
 def _add_rms_norm_kernel(
     residual_ptr: tl.tensor,
-    branch_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
+    branch: tl.tuple,
     weight_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    out: tl.tuple,
     branch_scale: tl.tensor,
     eps: tl.tensor,
+    NUM_SPLITS: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -26,67 +72,106 @@ def _add_rms_norm_kernel(
     offsets, inside = row * WIDTH + columns, columns < WIDTH
     weight = tl.load(weight_ptr + row * WEIGHT_STRIDE + columns, mask=inside, other=0.0)
     residual = tl.load(residual_ptr + offsets, mask=inside, other=0.0)
-    if branch_ptr is not None:
-        branch = load_with_delta(branch_ptr, delta_ptr, offsets, inside)
-        residual = (residual.to(tl.float32) + branch_scale * branch).to(residual.dtype)
+    if branch[BASE] is not None:
+        added = load_product(branch, row, columns, inside, WIDTH, NUM_SPLITS)
+        residual = (residual.to(tl.float32) + branch_scale * added).to(residual.dtype)
         tl.store(residual_ptr + offsets, residual, mask=inside)
     x = residual.to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight.to(tl.float32)
-    tl.store(out_ptr + offsets, normed.to(residual.dtype), mask=inside)
+    _store(out, row, columns, normed, WIDTH)
 
 
 def add_rms_norm(
     residual: Tensor,
-    branch: Tensor | None,
-    delta: Tensor | None,
+    branch: Product | None,
     branch_scale: float,
     weight: Tensor,
     eps: float,
-) -> Tensor:
+    with_fp8: bool,
+) -> Activations:
     num_rows, width = residual.shape
-    out = torch.empty_like(residual)
-    block = triton.next_power_of_2(width)
+    out, block = _allocate(residual, width, with_fp8), triton.next_power_of_2(width)
     _add_rms_norm_kernel[(num_rows,)](
         residual,
-        branch,
-        delta,
+        tuple(branch or [None]),
         weight,
-        out,
+        tuple(map(portable, out)),
         float(branch_scale),
         eps,
+        NUM_SPLITS=count_splits(branch) if branch else 1,
         WEIGHT_STRIDE=width if weight.dim() == 2 else 0,
         WIDTH=width,
         BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=_count_warps(block),
     )
     return out
 
 
 @triton.jit
 def _silu_and_multiply_kernel(
-    gate_up_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    gate_up: tl.tuple,
+    out: tl.tuple,
+    NUM_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    offsets, inside = row * 2 * WIDTH + columns, columns < WIDTH
-    gate = load_with_delta(gate_up_ptr, delta_ptr, offsets, inside)
-    up = load_with_delta(gate_up_ptr, delta_ptr, offsets + WIDTH, inside)
-    product = gate * tl.sigmoid(gate) * up
-    tl.store(out_ptr + row * WIDTH + columns, product.to(out_ptr.dtype.element_ty), mask=inside)
+    gate = load_product(gate_up, row, columns, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
+    up = load_product(gate_up, row, columns + WIDTH, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
+    _store(out, row, columns, gate * tl.sigmoid(gate) * up, WIDTH)
 
 
-def silu_and_multiply(gate_up: Tensor, delta: Tensor | None) -> Tensor:
-    num_rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-    out = gate_up.new_empty(num_rows, width)
-    _silu_and_multiply_kernel[num_rows, triton.cdiv(width, block)](
-        gate_up,
-        delta,
-        out,
+def silu_and_multiply(gate_up: Product, with_fp8: bool) -> Activations:
+    width = gate_up.base.shape[-1] // 2
+    out = _allocate(gate_up.base, width, with_fp8)
+    block = triton.next_power_of_2(width) if with_fp8 else _BLOCK  # a scale needs the whole row
+    _silu_and_multiply_kernel[len(out.values), triton.cdiv(width, block)](
+        tuple(gate_up),
+        tuple(map(portable, out)),
+        NUM_SPLITS=count_splits(gate_up),
         WIDTH=width,
         BLOCK=block,
+        num_warps=_count_warps(block) if with_fp8 else 4,
+    )
+    return out
+
+
+@triton.jit
+def _quantize_rows_kernel(x: tl.tuple, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x[VALUES] + row * WIDTH + columns, mask=columns < WIDTH, other=0.0)
+    _store_fp8(x, row, columns, values, WIDTH)
+
+
+def quantize_rows(x: Tensor) -> Activations:
+    out, block = _add_room_for_fp8(x), triton.next_power_of_2(x.shape[1])
+    _quantize_rows_kernel[(len(x),)](
+        tuple(map(portable, out)), WIDTH=x.shape[1], BLOCK=block, num_warps=_count_warps(block)
+    )
+    return out
+
+
+@triton.jit
+def _finish_product_kernel(
+    product: tl.tuple,
+    out_ptr: tl.tensor,
+    NUM_SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = load_product(product, row, columns, columns < WIDTH, WIDTH, NUM_SPLITS)
+    tl.store(out_ptr + row * WIDTH + columns, x.to(out_ptr.dtype.element_ty), mask=columns < WIDTH)
+
+
+def finish_product(product: Product) -> Tensor:
+    base = product.base
+    if base.dim() == 2 and all(term is None for term in product[1:]):
+        return base
+    out = base.new_empty(len(base), base.shape[-1])
+    _finish_product_kernel[len(out), triton.cdiv(out.shape[1], _BLOCK)](
+        tuple(product), out, NUM_SPLITS=count_splits(product), WIDTH=out.shape[1], BLOCK=_BLOCK
     )
     return out

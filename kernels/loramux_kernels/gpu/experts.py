@@ -1,4 +1,4 @@
-"""A mixture of experts, on rows that are ordered by expert: its work lists and its product."""
+"""A mixture of experts, on rows that are sorted by expert: its work list, and its grouped GEMM."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The base model's product. cuBLAS does it, except for a single row."""
+"""The base model's 16-bit product: cuBLAS's GEMM, or for a single row our own GEMV."""
 
 import triton
 import triton.language as tl

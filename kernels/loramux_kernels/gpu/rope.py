@@ -1,11 +1,13 @@
-"""From the QKV product to rotated queries, and to keys and values in their pages, in one pass."""
+"""RoPE fused with the KV cache's write: from the QKV product to queries and pages in one pass."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux_kernels.gpu.common import load_with_delta
+from loramux_kernels.gpu.common import count_splits, load_product
+from loramux_kernels.gpu.fp8 import fp8_scale, portable, to_fp8
 from loramux_kernels.interface import HeadNorms, TokenPlaces
+from loramux_kernels.operands import Product
 from loramux_kernels.paging import PagedKV
 
 
@@ -32,10 +34,19 @@ def _keep_values_finite(
     return tl.where(is_sound, kept, float("nan")).to(heads.dtype)
 
 
+@triton.jit
+def _round_heads_to_fp8(
+    first: tl.tensor, second: tl.tensor, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The codes of both halves, and a scale for each head: NaN if the head is not finite."""
+    largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), axis=1, keep_dims=True)
+    scales = fp8_scale(largest) + tl.sum(0 * first + 0 * second, axis=1, keep_dims=True)
+    return to_fp8(first * (1 / scales), dtype), to_fp8(second * (1 / scales), dtype), scales
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _rope_and_store_kernel(
-    qkv_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
+    qkv: tl.tuple,
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
@@ -44,9 +55,11 @@ def _rope_and_store_kernel(
     rope_rows_ptr: tl.tensor,
     block_tables_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    kv_scales_ptr: tl.tensor,
     queries_ptr: tl.tensor,
     table_stride: tl.tensor,
     eps: tl.tensor,
+    NUM_SPLITS: tl.constexpr,
     NORM_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
@@ -77,12 +90,13 @@ def _rope_and_store_kernel(
     in_head = pairs < HEAD_DIM // 2
     inside = (heads < ALL_HEADS) & in_head
 
-    starts = (row * ALL_HEADS + heads) * HEAD_DIM
-    first = load_with_delta(qkv_ptr, delta_ptr, starts + first_dims, inside)
-    second = load_with_delta(qkv_ptr, delta_ptr, starts + second_dims, inside)
+    WIDTH: tl.constexpr = ALL_HEADS * HEAD_DIM
+    starts = heads * HEAD_DIM
+    first = load_product(qkv, row, starts + first_dims, inside, WIDTH, NUM_SPLITS)
+    second = load_product(qkv, row, starts + second_dims, inside, WIDTH, NUM_SPLITS)
     value_starts, is_key = starts + NUM_KV_HEADS * HEAD_DIM, ~is_query & ~is_value & in_head
-    first_values = load_with_delta(qkv_ptr, delta_ptr, value_starts + first_dims, is_key)
-    second_values = load_with_delta(qkv_ptr, delta_ptr, value_starts + second_dims, is_key)
+    first_values = load_product(qkv, row, value_starts + first_dims, is_key, WIDTH, NUM_SPLITS)
+    second_values = load_product(qkv, row, value_starts + second_dims, is_key, WIDTH, NUM_SPLITS)
     if query_norm_ptr is not None:
         squares = tl.sum(first * first + second * second, axis=1, keep_dims=True)
         inverse_rms = tl.rsqrt(squares / HEAD_DIM + eps)
@@ -96,7 +110,7 @@ def _rope_and_store_kernel(
     cos_ptrs = cos_sin_ptr + tl.load(rope_rows_ptr + row) * 2 * HALF + pairs
     cos = tl.load(cos_ptrs, mask=pairs < HALF, other=1.0)
     sin = tl.load(cos_ptrs + HALF, mask=pairs < HALF, other=0.0)
-    dtype = kv_ptr.dtype.element_ty
+    dtype = queries_ptr.dtype.element_ty
     rotated_first = tl.where(is_value, first, first * cos - second * sin).to(dtype)
     rotated_second = tl.where(is_value, second, second * cos + first * sin).to(dtype)
 
@@ -109,30 +123,33 @@ def _rope_and_store_kernel(
         tl.int64
     )
     planes = tl.where(is_value, 2 * (heads - NUM_KV_HEADS) + 1, 2 * heads) - 2 * NUM_HEADS
-    kv_ptrs = (
-        kv_ptr + page * PAGE_STRIDE + (planes * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_DIM
-    )
+    vectors = planes * PAGE_TOKENS + position % PAGE_TOKENS
     stored_first = _keep_values_finite(rotated_first, first_values, is_value)
     stored_second = _keep_values_finite(rotated_second, second_values, is_value)
+    if kv_scales_ptr is not None:
+        stored_first, stored_second, scales = _round_heads_to_fp8(
+            stored_first.to(tl.float32), stored_second.to(tl.float32), kv_ptr.dtype.element_ty
+        )
+        scale_ptrs = kv_scales_ptr + page * (PAGE_STRIDE // 4) + vectors
+        tl.store(scale_ptrs, scales, mask=(heads >= NUM_HEADS) & (heads < ALL_HEADS))
+    kv_ptrs = kv_ptr + page * PAGE_STRIDE + vectors * HEAD_DIM
     tl.store(kv_ptrs + first_dims, stored_first, mask=inside & (heads >= NUM_HEADS))
     tl.store(kv_ptrs + second_dims, stored_second, mask=inside & (heads >= NUM_HEADS))
 
 
 def rope_and_store(
-    qkv: Tensor,
-    delta: Tensor | None,
+    qkv: Product,
     norms: HeadNorms | None,
     cos_sin: Tensor,
     places: TokenPlaces,
     kv: PagedKV,
 ) -> Tensor:
     _, num_kv_heads, _, page_tokens, head_dim = kv.pages.shape
-    all_heads, block_heads = qkv.shape[1] // head_dim, 16
+    all_heads, block_heads = qkv.base.shape[-1] // head_dim, 16
     num_heads = all_heads - 2 * num_kv_heads
-    queries = qkv.new_empty(len(qkv), num_heads, head_dim)
-    _rope_and_store_kernel[len(qkv), triton.cdiv(all_heads, block_heads)](
-        qkv,
-        delta,
+    queries = qkv.base.new_empty(len(qkv.base), num_heads, head_dim)
+    _rope_and_store_kernel[len(queries), triton.cdiv(all_heads, block_heads)](
+        tuple(qkv),
         norms.query_weight if norms else None,
         norms.key_weight if norms else None,
         cos_sin,
@@ -140,10 +157,12 @@ def rope_and_store(
         places.positions,
         places.rope_rows,
         kv.block_tables,
-        kv.pages,
+        portable(kv.pages),
+        kv.scales,
         queries,
         kv.block_tables.stride(0),
         norms.eps if norms else 0.0,
+        NUM_SPLITS=count_splits(qkv),
         NORM_STRIDE=head_dim if norms and norms.query_weight.dim() == 2 else 0,
         PAGE_STRIDE=kv.pages.stride(0),
         PAGE_TOKENS=page_tokens,

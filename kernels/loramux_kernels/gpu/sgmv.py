@@ -1,7 +1,15 @@
-"""Segmented LoRA on paged weights: shrink multiplies by A, and expand by B.
+"""SGMV, the segmented LoRA products of Punica and S-LoRA, on paged weights.
 
-Both walk a list of tiles, and read each adapter's rank from its descriptor, so their cost follows
-the adapters in the batch at their true ranks.
+*Shrink* multiplies each row by its adapter's A, and *expand* multiplies the result by its B. Rows
+are ordered by adapter, so both walk a list of tiles: runs of rows that share one. Each adapter's
+rank comes from its descriptor, so the cost follows the batch's adapters at their true ranks.
+
+    A, or B transposed            the adapter's buffer         the pool
+    rank 0  [line|line|line]      [0 1 2 3][4 5 6 7][8 ...     its pages, in any order,
+    rank 1  [line|line|line]  ->   page 0   page 1         ->  among those of KV
+
+A rank-16 shrink has too few outputs to fill a GPU, so it is split-K: each program sums a few lines
+of the input, and the expand adds the splits as it reads them.
 """
 
 import torch
@@ -289,7 +297,7 @@ def lora_expand(
     delta = adapters.lines.new_empty(num_rows, sum(widths))
     group_lines = min(columns.EXPAND_LINES, adapters.lines_per_page)
     num_groups = sum(triton.cdiv(adapters.lines_per_row(width), group_lines) for width in widths)
-    width_0, width_1, width_2 = (*widths, 0, 0)[:3]
+    width_0, width_1, width_2 = widths + (0,) * (3 - len(widths))
     _sgmv_expand_kernel[num_groups, tiles.expand.num_programs](
         a_output,
         delta,

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux_kernels.interface import AttentionTiles, HeadNorms, TokenPlaces
+from loramux_kernels.operands import Product
 from loramux_kernels.paging import PagedKV
-from loramux_kernels.reference.elementwise import rms_norm, with_delta
+from loramux_kernels.reference.elementwise import evaluate, rms_norm, round_to_fp8
 from loramux_kernels.tiles import BATCH_SLOT, FIRST_KEY, FIRST_POSITION, FIRST_ROW, NUM_ROWS
 
 _MAX_GATHERED_KEYS = 16384  # bounds the copy of KV that one batched product makes
@@ -21,15 +22,14 @@ def prefill_tile_rows(queries_per_kv_head: int) -> int:
 
 
 def rope_and_store(
-    qkv: Tensor,
-    delta: Tensor | None,
+    qkv: Product,
     norms: HeadNorms | None,
     cos_sin: Tensor,
     places: TokenPlaces,
     kv: PagedKV,
 ) -> Tensor:
     _, num_kv_heads, _, page_tokens, head_dim = kv.pages.shape
-    heads = with_delta(qkv, delta).view(len(qkv), -1, head_dim)
+    heads, dtype = evaluate(qkv).unflatten(1, (-1, head_dim)), qkv.base.dtype
     num_heads = heads.shape[1] - 2 * num_kv_heads
     queries, keys, values = heads.split([num_heads, num_kv_heads, num_kv_heads], dim=1)
     if norms:
@@ -45,11 +45,14 @@ def rope_and_store(
     real = places.batch_slots >= 0
     positions = places.positions[real]
     pages = kv.block_tables[places.batch_slots[real], positions // page_tokens]
-    values = values.to(kv.pages.dtype)
+    values = values.to(dtype)
     keys = rotate(keys).to(values.dtype).where(values.isfinite(), torch.nan)
-    stored = torch.stack([keys, values.nan_to_num(0, 0, 0)], dim=2)
-    kv.pages[pages, :, :, positions % page_tokens] = stored[real]
-    return rotate(queries).to(qkv.dtype)
+    stored = torch.stack([keys, values.nan_to_num(0, 0, 0)], dim=2)[real]
+    if kv.scales is not None:
+        stored, scales = round_to_fp8(stored)
+        kv.scales[pages, :, :, positions % page_tokens] = scales + 0 * scales  # inf becomes NaN
+    kv.pages[pages, :, :, positions % page_tokens] = stored
+    return rotate(queries).to(dtype)
 
 
 def attention(
@@ -60,12 +63,16 @@ def attention(
         memo[name] = [_lay_out(table, kv, window) for table in _batch_tiles(tiles)]
     # The pool from this layer's first key onward, as one vector for each head, token and kind.
     num_pages, head_dim = len(kv.pages), kv.pages.shape[4]
-    num_vectors = ((num_pages - 1) * kv.pages.stride(0) + kv.pages[0].numel()) // head_dim
+    page_vectors = kv.pages.stride(0) // head_dim
+    num_vectors = (num_pages - 1) * page_vectors + kv.pages[0].numel() // head_dim
     vectors = kv.pages.as_strided((num_vectors, head_dim), (head_dim, 1))
 
     out = torch.empty_like(queries)
     for rows, places, visible in memo[name]:
         gathered = vectors.index_select(0, places.flatten()).view(*places.shape, head_dim)
+        if kv.scales is not None:
+            page, within = places // page_vectors, places % page_vectors
+            gathered = gathered.float() * kv.scales.flatten(1)[page, within, None]
         keys, values = gathered.float().unbind(2)
         attended = _attend(queries[rows].float().transpose(1, 2), keys, values, visible, scale)
         out[rows] = attended.transpose(1, 2).to(out.dtype)

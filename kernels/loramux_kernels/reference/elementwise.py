@@ -4,9 +4,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loramux_kernels.operands import FP8, FP8_HEADROOM, FP8_MAX, Activations, Product
 
-def with_delta(x: Tensor, delta: Tensor | None) -> Tensor:
-    return x.float() if delta is None else x.float() + delta
+
+def evaluate(product: Product) -> Tensor:
+    """In float32."""
+    x = product.base.float() if product.base.dim() == 2 else product.base.float().sum(1)
+    if product.row_scales is not None and product.column_scales is not None:
+        x = x * (FP8_HEADROOM * product.row_scales[:, None]) * product.column_scales
+    for term in (product.bias, product.delta):
+        x = x if term is None else x + term
+    return x
+
+
+def finish_product(product: Product) -> Tensor:
+    return evaluate(product).to(product.base.dtype)
+
+
+def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes, and a scale for each vector along the last dimension."""
+    scales = x.float().abs().amax(-1).clamp(min=1e-12) / FP8_MAX
+    return (x.float() * (1 / scales[..., None])).to(FP8), scales
+
+
+def quantize_rows(x: Tensor) -> Activations:
+    return Activations(x, *round_to_fp8(x))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -15,17 +37,19 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def add_rms_norm(
     residual: Tensor,
-    branch: Tensor | None,
-    delta: Tensor | None,
+    branch: Product | None,
     branch_scale: float,
     weight: Tensor,
     eps: float,
-) -> Tensor:
+    with_fp8: bool,
+) -> Activations:
     if branch is not None:
-        residual.copy_(torch.add(residual, with_delta(branch, delta), alpha=branch_scale))
-    return rms_norm(residual.float(), weight, eps).to(residual.dtype)
+        residual.copy_(torch.add(residual, evaluate(branch), alpha=branch_scale))
+    normed = rms_norm(residual.float(), weight, eps).to(residual.dtype)
+    return quantize_rows(normed) if with_fp8 else Activations(normed)
 
 
-def silu_and_multiply(gate_up: Tensor, delta: Tensor | None) -> Tensor:
-    gate, up = with_delta(gate_up, delta).chunk(2, dim=1)
-    return (functional.silu(gate) * up).to(gate_up.dtype)
+def silu_and_multiply(gate_up: Product, with_fp8: bool) -> Activations:
+    gate, up = evaluate(gate_up).chunk(2, dim=1)
+    gated = (functional.silu(gate) * up).to(gate_up.base.dtype)
+    return quantize_rows(gated) if with_fp8 else Activations(gated)

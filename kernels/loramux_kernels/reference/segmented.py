@@ -163,11 +163,3 @@ def routed_tiles(
     table[:, SLOT], table[:, EXPERT] = keys[first_rows] % num_slots, keys[first_rows] // num_slots
     table[:, END] = EVERYTHING
     return Tiles(table, keys.new_tensor([len(table)]), max_rows, num_programs)
-
-
-def grouped_gemm(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
-    out = x.new_empty(len(x), weights.shape[1])
-    for tile in tiles.used().tolist():
-        rows = slice(tile[FIRST_ROW], tile[FIRST_ROW] + tile[NUM_ROWS])
-        torch.mm(x[rows], weights[tile[EXPERT]].T, out=out[rows])
-    return out

@@ -6,14 +6,13 @@ DoRA's magnitudes become a gain, one fixed factor for each output, so serving ne
 import torch
 from torch import Tensor
 
+from loramux.adapters import dora
 from loramux.adapters.files import CONFIG
 from loramux.adapters.peft.config import AdapterConfig
 from loramux.adapters.peft.keys import Module, Role
 from loramux.adapters.peft.remedies import MERGE, SAME_RUN
 from loramux.adapters.peft.scaling import Scaling
 from loramux.adapters.weights import MAX_LORA_RANK, LowRank
-
-_BLOCK_ELEMENTS = 2**23  # how much of a base weight is held in float32 at once
 
 
 def take_factors(module: Module) -> tuple[Tensor, Tensor] | None:
@@ -75,20 +74,9 @@ def take_vector(module: Module, role: Role, width: int, option: str, is_on: bool
 
 
 def dora_gain(module: Module, magnitude: Tensor, weight: Tensor, delta: LowRank) -> Tensor:
-    """`magnitude / rownorm(W + s BA)` for `weight` [outputs, inputs], without forming the sum:
-
-    |w + s bA|² = |w|² + 2 s b·(A w) + s² b (A Aᵀ) bᵀ
-    """
-    a, scaled_b = delta.a.float(), delta.b.float() * delta.scale
-    squares = ((scaled_b @ (a @ a.T)) * scaled_b).sum(1)
-    step = max(1, _BLOCK_ELEMENTS // weight.shape[1])
-    for start in range(0, len(weight), step):
-        rows = slice(start, start + step)
-        block = weight[rows].to("cpu", torch.float32)
-        squares[rows] += block.square().sum(1) + 2 * ((block @ a.T) * scaled_b[rows]).sum(1)
+    """`magnitude / rownorm(W + s BA)`, for `weight` [outputs, inputs]."""
+    squares = dora.squared_row_norms(lambda start, stop: weight[start:stop], delta)
     gain = magnitude.float() / squares.sqrt()
     if not gain.isfinite().all():
-        raise module.refusal(
-            "has a row of norm zero, by which DoRA would divide", "Train this module without DoRA"
-        )
+        raise module.refusal(dora.ZERO_ROW, dora.REMEDY)
     return gain

@@ -57,7 +57,11 @@ def read_layer(
         assert b is not None
         into.deltas[site] = LowRank(delta.a, b, delta.scale)
         if site_magnitude is not None:
-            into.gains[site] = dora_gain(module, site_magnitude, base.read(site), into.deltas[site])
+            into.magnitudes[site] = site_magnitude
+            # Each shard works out the gains from the weights that it holds. A row that would stop
+            # it has a B of zeros, and PEFT starts a magnitude at its row's norm.
+            if (~b.any(1) & (site_magnitude == 0)).any():
+                dora_gain(module, site_magnitude, base.read(site), into.deltas[site])
         if site_lora_bias is not None:
             if site not in into.biases and site.name in base.spec.biased:
                 into.biases[site] = base.read(site, "bias").cpu()

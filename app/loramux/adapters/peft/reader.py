@@ -26,7 +26,8 @@ def read_adapter(location: str, base: Checkpoint, *, check_values: bool = True) 
     """Read the adapter in a folder or in a store, or raise `AdapterError` with the cause.
 
     Tensors are views of the file wherever they can be, so it must not be rewritten in place while
-    they live. The base's weights are read only for DoRA, `lora_bias` and tensors saved whole.
+    they live. The base's weights are read only for `lora_bias`, tensors saved whole, and DoRA on
+    the embedding or the head.
     `check_values=False` skips the search for NaN, for a version that the store has checked.
     """
     with open_adapter(location, base, check_values=check_values) as weights:

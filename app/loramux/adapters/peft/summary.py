@@ -70,7 +70,7 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
     deltas = weights.deltas
     tensors = [factor for delta in deltas.values() for factor in (delta.a, delta.b)]
     tensors += [entry.rows for entry in weights.token_rows.values()]
-    for whole in (weights.gains, weights.biases, weights.norms, weights.tables):
+    for whole in (weights.gains, weights.magnitudes, weights.biases, weights.norms, weights.tables):
         tensors += whole.values()
     targets = {site.name if site.expert is None else f"experts.{site.name}" for site in deltas}
     return AdapterSummary(
@@ -99,7 +99,7 @@ def list_features(weights: AdapterWeights, spec: ModelSpec) -> tuple[str, ...]:
         "head_lora": HEAD in weights.deltas,
         "experts": any(site.expert is not None for site in weights.deltas),
         "router": any(site.name == "router" for site in weights.deltas),
-        "dora": weights.gains,
+        "dora": weights.gains or weights.magnitudes,
         "biases": weights.biases,
         "norms": weights.norms,
         "saved_tables": weights.tables,

@@ -11,7 +11,7 @@ from typing import Any
 
 from loramux.adapters.checksums import Record
 from loramux.adapters.storage import Storage
-from loramux.adapters.store.base_identity import BaseIdentity, find_difference
+from loramux.adapters.store.base_identity import BaseIdentity
 from loramux.errors import SettingsError, UnavailableError
 
 FORMAT = 1
@@ -39,13 +39,13 @@ def claim_store(storage: Storage, ours: BaseIdentity) -> None:
                 "state_dir",
             )
 
-    if header is None or find_difference(header.base, ours):
-        if copy and not find_difference(copy.base, ours):
+    if header is None or ours.find_difference(header.base):
+        if copy and not ours.find_difference(copy.base):
             _log.warning("%s was damaged or missing, and is restored from %s", place, _COPY)
         elif found := header or copy:
             raise SettingsError(
                 f"This state_dir holds adapters for another base: "
-                f"{find_difference(found.base, ours)}. Choose another state_dir or, if the same "
+                f"{ours.find_difference(found.base)}. Choose another state_dir or, if the same "
                 f"weights have only moved, edit {place}",
                 "state_dir",
             )
@@ -55,11 +55,18 @@ def claim_store(storage: Storage, ours: BaseIdentity) -> None:
                 "for this base, delete it; it is then written again",
                 "state_dir",
             )
-        header = copy or _Header(format=FORMAT, base=dict(ours))
-        storage.write(_HEADER, f"{header.model_dump_json(indent=2)}\n".encode())
-    if copy != header:
-        with suppress(UnavailableError):  # a store on a full disk must still open
+        header = copy or _Header(format=FORMAT, base=ours.new_record())
+        _write(storage, header)
+    with suppress(UnavailableError):  # a store on a full disk must still open
+        if (base := ours.update(header.base)) != header.base:
+            header = _Header(format=FORMAT, base=base)
+            _write(storage, header)
+        if copy != header:
             storage.write(_COPY, header.to_bytes())
+
+
+def _write(storage: Storage, header: _Header) -> None:
+    storage.write(_HEADER, f"{header.model_dump_json(indent=2)}\n".encode())
 
 
 def _parse(content: bytes | None) -> _Header | None:

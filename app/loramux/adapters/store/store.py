@@ -16,14 +16,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loramux.adapters.checksums import Checksums, Record, VersionHasher
-from loramux.adapters.files import ADAPTER_FILES, check_size, list_adapter_files, list_stored_files
+from loramux.adapters.files import (
+    ADAPTER_FILES,
+    CONFIG,
+    check_size,
+    list_adapter_files,
+    list_stored_files,
+)
+from loramux.adapters.peft.folded_scales import warn_of_folded_scales
 from loramux.adapters.peft.reader import read_adapter
 from loramux.adapters.peft.summary import AdapterSummary, summarize
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.sources.composition import CompositionSource
 from loramux.adapters.sources.source import Source
 from loramux.adapters.storage import open_storage, reporting
-from loramux.adapters.store.base_identity import identify_base
+from loramux.adapters.store.base_identity import BaseIdentity
 from loramux.adapters.store.header import claim_store
 from loramux.adapters.store.lock import lock_store
 from loramux.adapters.store.manifests import ManifestFiles
@@ -68,7 +75,7 @@ class AdapterStore:
         self._vet = vet
         self._base = base
         self._storage = open_storage(root, durable)
-        claim_store(self._storage, identify_base(model, base.spec))
+        claim_store(self._storage, BaseIdentity(model, base))
         self.manifests = ManifestFiles(self._storage)
 
     def lock(self) -> AbstractContextManager[None]:
@@ -83,18 +90,20 @@ class AdapterStore:
         with self._copy(source) as (scratch, checksums):
             version = checksums.version
             record = self._examine(scratch)
+            stored = self._describe(version, record, (scratch / CONFIG).read_bytes)
             if self._is_sound(version):
                 self._write_record(version, record)
                 # Asked again, because collection may have taken it before it was marked as new.
                 if self._read_record(version):
-                    return StoredVersion(version, record.summary)
+                    return stored
             self._publish(scratch, record, checksums)
-            return StoredVersion(version, record.summary)
+            return stored
 
     def check(self, source: Source) -> StoredVersion:
         """What `put` would return or raise, keeping nothing."""
         with self._copy(source) as (scratch, checksums):
-            return StoredVersion(checksums.version, self._examine(scratch).summary)
+            record = self._examine(scratch)
+            return self._describe(checksums.version, record, (scratch / CONFIG).read_bytes)
 
     def get(self, version: str) -> StoredVersion:
         """Raises `DamagedAdapterError` if a file is missing or of another size.
@@ -108,7 +117,8 @@ class AdapterStore:
                 record = self._examine(folder)
             with suppress(UnavailableError):  # only the record itself was damaged
                 self._write_record(version, record)
-        return StoredVersion(version, record.summary)
+        config = f"versions/{version}/{CONFIG}"
+        return self._describe(version, record, lambda: self._storage.read([config])[0] or b"")
 
     def ref(self, version: str) -> AdapterRef:
         """Where an engine finds a version. This does not look whether it is there."""
@@ -161,6 +171,16 @@ class AdapterStore:
         names = list_adapter_files(folder, str(folder))
         file_bytes = {name: (folder / name).stat().st_size for name in names}
         return _VersionRecord(file_bytes=file_bytes, summary=summary)
+
+    def _describe(
+        self, version: str, record: _VersionRecord, read_config: Callable[[], bytes]
+    ) -> StoredVersion:
+        """A warning about the base is not recorded, since the store may move to a copy of it."""
+        base, summary = self._base.description, record.summary
+        if base and base.folded_by:
+            warnings = summary.warnings + warn_of_folded_scales(read_config(), base)
+            summary = summary.model_copy(update={"warnings": warnings})
+        return StoredVersion(version, summary)
 
     def _publish(self, scratch: Path, record: _VersionRecord, checksums: Checksums) -> None:
         folder = f"versions/{checksums.version}"

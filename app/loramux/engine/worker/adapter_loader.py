@@ -5,6 +5,7 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from loramux.adapters.packing import PackedAdapter
 from loramux.adapters.ref import AdapterRef
 from loramux.engine.scheduling.adapter_manager import MAX_READS, PackedInfo, Transfer
 from loramux.engine.worker.adapter_pages import AdapterPages
+from loramux.engine.worker.dora_gains import DoraGains
 from loramux.errors import AdapterError, LoramuxError
 
 _UPLOAD_THREADS = 4
@@ -28,9 +30,13 @@ class AdapterLoader:
     """
 
     def __init__(
-        self, pack: Callable[[str], PackedAdapter], pool: Tensor, adapters: AdapterPages
+        self,
+        pack: Callable[[str], PackedAdapter],
+        gains: DoraGains,
+        pool: Tensor,
+        adapters: AdapterPages,
     ) -> None:
-        self._pack = pack
+        self._pack, self._gains = pack, gains
         self._pool = pool.view(torch.uint8)
         self._adapters = adapters
         self._host_cache: dict[str, PackedAdapter] = {}
@@ -75,13 +81,14 @@ class AdapterLoader:
         return [transfer.result() for transfer in ended]
 
     def close(self) -> None:
+        self._gains.exchange.close()
         self._readers.shutdown(cancel_futures=True)
         self._uploaders.shutdown(cancel_futures=True)
 
     def _read(self, ref: AdapterRef) -> Transfer:
         started_s = time.monotonic()
         try:
-            packed = self._pack(ref.location)
+            packed = self._gains.complete(ref.version, partial(self._pack, ref.location))
         except LoramuxError as error:
             return Transfer(ref.version, 0.0, error=error)
         except Exception as error:  # whatever it is, only this adapter's requests should fail

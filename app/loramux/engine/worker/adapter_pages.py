@@ -30,7 +30,7 @@ class AdapterPages:
 
     def __init__(self, pool: Tensor, layout: ShardLayout, kernels: Kernels, num_slots: int) -> None:
         num_pages, page_elements = pool.shape
-        line = choose_line_width(layout)
+        line = choose_line_width(layout, pool.dtype)
         self._kernels = kernels
         self._device = pool.device
         self.paged = PagedAdapters(

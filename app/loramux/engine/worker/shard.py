@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -25,20 +24,23 @@ from loramux.engine.worker.adapter_loader import AdapterLoader
 from loramux.engine.worker.adapter_pages import AdapterPages, count_adapter_slots
 from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape
 from loramux.engine.worker.batch_slots import BatchSlots
+from loramux.engine.worker.dora_gains import DoraGains
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
 from loramux.engine.worker.runner import PendingResult, Runner
 from loramux.engine.worker.sampler import Sampler
 from loramux.errors import SettingsError
 from loramux.models.batch import TableBatch
-from loramux.models.blocks.linear import Parts
+from loramux.models.blocks.parts import Parts
 from loramux.models.checkpoint import open_checkpoint
 from loramux.models.decoder import Decoder
 from loramux.models.description import ModelDescription
-from loramux.models.layout import PAGE_TOKENS, ShardLayout
+from loramux.models.formats.sharding import check_groups
+from loramux.models.layout import ShardLayout
+from loramux.models.pages import PAGE_TOKENS
 from loramux.models.parallel import TensorParallel
 from loramux_kernels import select_kernels
 from loramux_kernels.interface import Kernels
-from loramux_kernels.paging import PagedKV
+from loramux_kernels.operands import Product
 from loramux_kernels.tiles import Ints
 
 logger = logging.getLogger(__name__)
@@ -67,18 +69,22 @@ class Shard:
     ) -> None:
         started_s, spec = time.monotonic(), description.spec
         self.device, self._parallel, self._peers = device, parallel, peers
+        is_full, fp8_kv = settings.lora_sharding == "full", settings.kv_cache_dtype == "fp8"
         parts = Parts(
-            checkpoint=open_checkpoint(description, settings.random_weights, device),
-            layout=ShardLayout(spec, parallel, settings.lora_sharding == "full"),
+            checkpoint=open_checkpoint(
+                description, settings.random_weights, device, settings.quantization
+            ),
+            layout=ShardLayout(spec, parallel, is_full, fp8_kv),
             kernels=_load_kernels(device),
             device=device,
             dtype=sizing.choose_dtype(settings.dtype, spec, device),
+            num_positions=sizing.choose_model_len(settings, spec),
             side_stream=torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None,
         )
+        check_groups(parts.checkpoint, parallel.size)
         # Started now, so that it is ready when the model is.
         self.fork_server = ForkServer(_ADAPTER_READERS) if device.type == "cuda" else None
-        num_positions = sizing.choose_model_len(settings, spec)
-        model = Decoder(parts, num_positions)
+        model = Decoder(parts)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
 
         num_pages = min(
@@ -94,8 +100,7 @@ class Shard:
         )
         max_sequences = sizing.count_batch_slots(settings)
         batch_slots = BatchSlots(max_sequences, self.limits.max_model_len, PAGE_TOKENS, device)
-        layers = self.pool.view(-1, *parts.layout.page_shape()).unbind(1)
-        kv = [PagedKV(pages, batch_slots.block_tables) for pages in layers]
+        kv = parts.layout.page.view_layers(self.pool, batch_slots.block_tables)
         adapters = AdapterPages(
             self.pool, parts.layout, parts.kernels, count_adapter_slots(max_sequences)
         )
@@ -105,7 +110,7 @@ class Shard:
             kv,
             adapters,
             settings.max_batch_tokens,
-            num_positions,
+            parts.num_positions,
             parts.side_stream,
         )
         graphs = None
@@ -117,7 +122,9 @@ class Shard:
             model, batch_slots, adapters, buffer, Sampler(parts.kernels, batch_slots), graphs
         )
         pack = _choose_packer(settings, description, parts, self.fork_server)
-        self.loader = AdapterLoader(pack, self.pool, adapters)
+        gains = DoraGains(parts)
+        self._exchange = gains.exchange
+        self.loader = AdapterLoader(pack, gains, self.pool, adapters)
         logger.info(
             "Ready in %.1f s on %s in %s, with a pool of %s MiB and sequences of up to %s tokens",
             time.monotonic() - started_s,
@@ -145,7 +152,11 @@ class Shard:
 
     def poll(self) -> list[Transfer]:
         """The transfers that have ended on any shard since the last call."""
-        return [transfer for own in self._peers.all_gather(self.loader.poll()) for transfer in own]
+        # Taken second, so that no read is reported ended before its message has gone.
+        news = self._peers.all_gather((self.loader.poll(), self._exchange.take()))
+        for sender, (_, messages) in enumerate(news):
+            self._exchange.deliver(sender, messages)
+        return [transfer for transfers, _ in news for transfer in transfers]
 
     def close(self) -> None:
         """Free the weights and the pool now, whoever still refers to this shard."""
@@ -163,7 +174,7 @@ def _load_kernels(device: torch.device) -> Kernels:
     """Launch one now, so that a machine that cannot build them fails before the weights load."""
     try:
         kernels = select_kernels(device)
-        kernels.silu_and_multiply(torch.zeros(1, 32, device=device), None)
+        kernels.silu_and_multiply(Product(torch.zeros(1, 32, device=device)), with_fp8=False)
     except (RuntimeError, OSError, CalledProcessError) as error:
         if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
             raise
@@ -178,12 +189,15 @@ def _load_kernels(device: torch.device) -> Kernels:
 def _choose_packer(
     settings: EngineSettings, description: ModelDescription, parts: Parts, forks: ForkServer | None
 ) -> Callable[[str], PackedAdapter]:
+    # As it was saved, whatever `quantization` says: an adapter's own copies are compared with it.
+    base = open_checkpoint(description, settings.random_weights)
     if forks is None:
-        return partial(pack_adapter, base=parts.checkpoint, layout=parts.layout, dtype=parts.dtype)
+        return partial(pack_adapter, base=base, layout=parts.layout, dtype=parts.dtype)
     # Neither a process group nor a GPU can be handed to another process.
     place = dataclasses.replace(parts.layout.parallel, group=None)
-    layout = ShardLayout(description.spec, place, parts.layout.shards_lora)
-    base = open_checkpoint(description, settings.random_weights)
+    layout = ShardLayout(
+        description.spec, place, parts.layout.shards_lora, parts.layout.page.is_fp8
+    )
     return partial(forks.call, partial(pack_adapter, base=base, layout=layout, dtype=parts.dtype))
 
 
@@ -192,7 +206,7 @@ def _allocate_pool(num_pages: int, parts: Parts) -> Tensor:
     layout, device = parts.layout, parts.device
     try:
         return torch.empty(
-            num_pages, math.prod(layout.page_shape()), dtype=parts.dtype, device=device
+            num_pages, layout.page.count_elements(parts.dtype), dtype=parts.dtype, device=device
         )
     except RuntimeError as error:
         message = f"A pool of {num_pages} pages does not fit on {device}; lower pool_bytes. {error}"

@@ -1,6 +1,5 @@
 """What the settings left open: the device, the dtype, and how much memory to take."""
 
-import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +11,8 @@ from loramux.config import EngineSettings
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.errors import SettingsError
-from loramux.models.layout import PAGE_TOKENS, ShardLayout
-from loramux.models.rope import long_rope_threshold
+from loramux.models.layout import ShardLayout
+from loramux.models.pages import PAGE_TOKENS
 from loramux.models.spec import ModelSpec
 
 GIB = 2**30
@@ -76,7 +75,7 @@ def limit_scheduler(
         num_adapter_slots=count_adapter_slots(max_sequences),
         host_cache_bytes=choose_host_cache_bytes(settings, device),
         caches_prefixes=settings.prefix_cache,
-        long_rope_threshold=long_rope_threshold(spec),
+        long_rope_threshold=spec.layers[0].mixer.rope.long_threshold,
         balanced_tokens=_count_balanced_tokens(spec),
     )
 
@@ -87,14 +86,14 @@ def _count_balanced_tokens(spec: ModelSpec) -> int:
     An H100 does about 256 operations for each byte that it reads, and each token does one for each
     byte of 16-bit weights. An expert sees only its share of the tokens.
     """
-    return 256 * (spec.num_experts // spec.experts_per_token if spec.num_experts else 1)
+    return 256 * (spec.num_experts // spec.experts.experts_per_token if spec.experts else 1)
 
 
 def count_pages(
     settings: EngineSettings, layout: ShardLayout, device: torch.device, dtype: torch.dtype
 ) -> int:
     """How many pages this shard could hold. Call it once the weights are in place."""
-    page_bytes = math.prod(layout.page_shape()) * dtype.itemsize
+    page_bytes = layout.page.count_elements(dtype) * dtype.itemsize
     if settings.pool_bytes:
         return settings.pool_bytes // page_bytes
     pool_bytes = _CPU_POOL_BYTES
@@ -140,7 +139,11 @@ def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.d
     spec, max_sequences = layout.spec, count_batch_slots(settings)
     widths = 8 * spec.hidden_size + 8 * spec.intermediate_size // layout.parallel.size
     row_bytes = widths * dtype.itemsize + 12 * MAX_LORA_RANK * 4
-    activations = settings.max_batch_tokens * max(spec.experts_per_token, 1) * row_bytes
+    activations = (
+        settings.max_batch_tokens
+        * (spec.experts.experts_per_token if spec.experts else 1)
+        * row_bytes
+    )
     logits = 8 * max(max_sequences, 256) * spec.vocab_size * 4
     tables = 4 * count_adapter_slots(max_sequences) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
     tokens = 5 * max_sequences * choose_model_len(settings, spec)

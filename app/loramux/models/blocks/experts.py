@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from loramux.models.batch import AdapterBatch, Batch
-from loramux.models.blocks.linear import Adaptable, Linear, Parts, Projected
-from loramux.models.layout import LayerLayout, Projection
+from loramux.models.blocks.linear import Adaptable, Linear
+from loramux.models.blocks.parts import Parts
+from loramux.models.blocks.specs import ExpertsSpec
+from loramux.models.formats.weight import ExpertRows
+from loramux.models.layout import Projection
+from loramux_kernels.operands import Activations, Product
 from loramux_kernels.tiles import NO_EXPERT, LoraTiles, Tiles
 
 _LORA_PROGRAMS = 256
@@ -18,28 +22,28 @@ class _ExpertLinear(Adaptable):
 
     def __init__(self, parts: Parts, projection: Projection) -> None:
         super().__init__(parts, projection)
-        experts = range(projection.num_experts)
-        self._weights = torch.stack([parts.read_weight(projection, expert) for expert in experts])
+        self.weight = parts.load_weight(projection)
 
-    def __call__(self, x: Tensor, tiles: Tiles, adapters: AdapterBatch | None) -> Projected:
+    def __call__(self, x: Activations, rows: ExpertRows, adapters: AdapterBatch | None) -> Product:
         if adapters is None:
-            return Projected(self._kernels.grouped_gemm(x, self._weights, tiles))
-        delta = self.start_delta(x, adapters)
-        return self.finish(self._kernels.grouped_gemm(x, self._weights, tiles), delta)
+            return Product(self.weight.multiply_experts(x, rows))
+        delta = self.start_delta(x.values, adapters)
+        return self.finish(Product(self.weight.multiply_experts(x, rows)), delta)
 
 
 class MixtureOfExperts:
     """Each token is copied once for each expert that it chooses. Every shard has a part of each."""
 
-    def __init__(self, parts: Parts, layout: LayerLayout) -> None:
-        assert layout.router is not None
-        self._spec = parts.layout.spec
-        self._kernels = parts.kernels
-        self._router = Linear(parts, layout.router)
-        self._gate_up = _ExpertLinear(parts, layout.gate_up)
-        self._down = _ExpertLinear(parts, layout.down)
+    takes_fp8 = False  # the rows are rounded once they have been copied
 
-    def __call__(self, x: Tensor, batch: Batch) -> Projected:
+    def __init__(self, parts: Parts, layer: int, spec: ExpertsSpec) -> None:
+        self._spec, self._kernels = spec, parts.kernels
+        projections = parts.layout.layers[layer]
+        self._router = Linear(parts, projections["router"])
+        self._gate_up = _ExpertLinear(parts, projections["gate_up"])
+        self._down = _ExpertLinear(parts, projections["down"])
+
+    def __call__(self, x: Activations, batch: Batch) -> Product:
         num_chosen, adapters = self._spec.experts_per_token, batch.adapters
         shares, experts = self._route(x, adapters)
         keys, num_slots = experts.int(), 1
@@ -50,22 +54,24 @@ class MixtureOfExperts:
         # they would shift the real rows differently on each, and the shards' sums would mix tokens.
         keys.masked_fill_(batch.places.is_padding[:, None], NO_EXPERT)
         keys, order = keys.flatten().sort(stable=True)
-        tiles = self._expert_tiles(keys, num_slots)
+        rows = ExpertRows(self._expert_tiles(keys, num_slots), keys, num_slots)
         adapters = adapters and self._regroup(adapters, keys, num_slots)
 
-        gate_up = self._gate_up(x[order // num_chosen], tiles, adapters)
-        outputs = self._down(self._kernels.silu_and_multiply(*gate_up), tiles, adapters).summed()
+        gate_up = self._gate_up(Activations(x.values[order // num_chosen]), rows, adapters)
+        gated = self._kernels.silu_and_multiply(gate_up, self._down.weight.takes_fp8)
+        outputs = self._kernels.finish_product(self._down(gated, rows, adapters))
         by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
-        return Projected(torch.bmm(shares[:, None], by_token.view(len(x), num_chosen, -1))[:, 0])
+        return Product(torch.bmm(shares[:, None], by_token.unflatten(0, (-1, num_chosen)))[:, 0])
 
-    def _route(self, x: Tensor, adapters: AdapterBatch | None) -> tuple[Tensor, Tensor]:
+    def _route(self, x: Activations, adapters: AdapterBatch | None) -> tuple[Tensor, Tensor]:
         """Each token's experts, [rows, experts per token], and their shares of its output."""
-        logits, num_chosen = self._router(x, adapters).summed(), self._spec.experts_per_token
-        if self._spec.normalize_routing:
+        logits = self._kernels.finish_product(self._router(x, adapters))
+        num_chosen = self._spec.experts_per_token
+        if self._spec.normalizes_shares:
             logits, experts = logits.topk(num_chosen, sorted=False)
             return logits.softmax(1), experts
         shares, experts = logits.softmax(1, dtype=torch.float32).topk(num_chosen, sorted=False)
-        return shares.to(x.dtype), experts
+        return shares.to(logits.dtype), experts
 
     def _expert_tiles(self, keys: Tensor, num_slots: int) -> Tiles:
         num_experts = self._spec.num_experts

@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux.models.batch import AdapterBatch, TableBatch
-from loramux.models.blocks.linear import Linear, Parts
+from loramux.models.blocks.linear import Linear
+from loramux.models.blocks.parts import Parts
+from loramux.models.formats.weight import DenseWeight
 from loramux.models.spec import EMBEDDING, HEAD
+from loramux_kernels.operands import Activations, Product
 from loramux_kernels.paging import PagedAdapters
 
 _NO_ROW = 2**30
@@ -42,7 +45,7 @@ class Embedding:
 
         hidden = rows_or(hidden, layout.table_entries[EMBEDDING], token_ids)
         gains = rows_or(torch.zeros_like(hidden), layout.embedding.gain_entry, None)
-        hidden.addcmul_(hidden, gains).add_(self._delta(token_ids, adapters))
+        hidden.add_(self._delta(token_ids, adapters)).addcmul_(hidden, gains)
 
         own_rows = torch.full_like(token_ids, _NO_ROW)
         for edit in tables.edits:
@@ -73,16 +76,17 @@ class Head:
     def __init__(self, parts: Parts, embedding: Embedding) -> None:
         self._layout = parts.layout
         self._kernels = parts.kernels
-        weight = parts.read_weight(parts.layout.head)
+        weight = parts.place(parts.checkpoint.read(HEAD, rows=parts.layout.vocabulary))
         # A config may claim a tie that its checkpoint does not keep; the tensors decide.
         if parts.layout.spec.tied_head and torch.equal(weight, embedding.weight):
             weight = embedding.weight
-        self._linear = Linear(parts, parts.layout.head, weight)
+        self._weight = weight
+        self._linear = Linear(parts, parts.layout.head, DenseWeight(parts.kernels, weight))
 
     def __call__(self, hidden: Tensor, tables: TableBatch | None) -> Tensor:
         """Return logits [rows, the batch's largest vocabulary], -inf past each row's own."""
         if tables is None:
-            logits = self._join_shards(self._linear(hidden, None).base)
+            logits = self._join_shards(self._kernels.linear(hidden, self._weight, None))
         else:
             logits = self._adapted_logits(hidden, tables)
         scale = self._layout.spec.logit_scale
@@ -97,7 +101,7 @@ class Head:
 
     def _adapted_logits(self, hidden: Tensor, tables: TableBatch) -> Tensor:
         layout, paged = self._layout, tables.adapters.paged
-        product = self._kernels.linear(hidden, self._linear.weight, None)
+        product = self._kernels.linear(hidden, self._weight, None)
         for edit in tables.edits:
             if edit.replaces_table:
                 product[edit.rows] = _times_table(
@@ -107,7 +111,8 @@ class Head:
                     layout.table_entries[HEAD],
                     product.shape[1],
                 )
-        logits = self._join_shards(self._linear(hidden, tables.adapters, product).summed())
+        adapted = self._linear(Activations(hidden), tables.adapters, Product(product))
+        logits = self._join_shards(self._kernels.finish_product(adapted))
 
         added = max((edit.vocab_size for edit in tables.edits), default=0) - logits.shape[1]
         if added > 0:

@@ -1,0 +1,33 @@
+"""Qwen2 has biases on q, k and v. Qwen3 has a norm on each query and key head instead."""
+
+from loramux.models.blocks.specs import AttentionSpec, ExpertsSpec, MlpSpec
+from loramux.models.families.common import Config, attention_layers, require, stack
+from loramux.models.spec import ModelSpec
+
+
+def describe_qwen2(config: Config) -> ModelSpec:
+    mixers = attention_layers(config, window=config.sliding_window, qkv_bias=True)
+    return stack(config, mixers, MlpSpec(config.intermediate_size))
+
+
+def describe_qwen3(config: Config) -> ModelSpec:
+    return stack(config, _qwen3_attention(config), MlpSpec(config.intermediate_size))
+
+
+def describe_qwen3_moe(config: Config) -> ModelSpec:
+    require(config, "decoder_sparse_step", 1)
+    require(config, "mlp_only_layers", [])
+    experts = ExpertsSpec(
+        config.moe_intermediate_size,
+        config.num_experts,
+        config.num_experts_per_tok,
+        normalizes_shares=config.norm_topk_prob,
+    )
+    return stack(config, _qwen3_attention(config), experts)
+
+
+def _qwen3_attention(config: Config) -> list[AttentionSpec]:
+    bias = config.attention_bias
+    return attention_layers(
+        config, window=config.sliding_window, qkv_bias=bias, output_bias=bias, has_head_norms=True
+    )

@@ -1,0 +1,114 @@
+"""A quantised base on a GPU: `python -m benchmarks.quantized OUT.json CASE [--vllm]`.
+
+Each case (16-bit, fp8, int4, 70b) needs an engine of its own.
+"""
+
+import argparse
+import random
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from benchmarks import fixtures
+from benchmarks.fixtures import LLAMA_8B, LLAMA_70B, adapter_name
+from benchmarks.measure import DECODE_BATCHES, Generate, Job, Report, decode_step_ms, timed
+
+_INT4 = dict(quant_method="gptq", bits=4, group_size=128, sym=True, desc_act=False)
+
+
+class Traffic(NamedTuple):
+    count: int
+    prompt_lens: tuple[int, int]
+    output_lens: tuple[int, int]
+    counts_prompts: bool = False
+
+
+TRAFFIC = {
+    "W": Traffic(512, (8, 512), (8, 512)),
+    "L": Traffic(64, (1000, 5000), (16, 128), counts_prompts=True),
+    "C": Traffic(768, (32, 512), (1, 1), counts_prompts=True),
+    "128 of W": Traffic(128, (8, 512), (8, 512)),
+}
+
+
+class Case(NamedTuple):
+    config: dict[str, Any]
+    settings: dict[str, Any]
+    traffic: tuple[str, ...]
+    num_adapters: int = 64
+
+
+CASES = {
+    "16-bit": Case(LLAMA_8B, {}, ("W", "L", "C")),
+    "fp8": Case(LLAMA_8B, {"quantization": "fp8"}, ("W", "L", "C")),
+    "int4": Case(LLAMA_8B | {"quantization_config": _INT4}, {}, ("W",)),
+    "70b": Case(LLAMA_70B | {"quantization_config": _INT4}, {}, ("128 of W",), num_adapters=16),
+}
+
+
+def draw_jobs(kind: str, num_adapters: int, seed: int = 0) -> list[Job]:
+    rng, traffic = random.Random(f"{kind}{seed}"), TRAFFIC[kind]
+    return [
+        Job(
+            [rng.randrange(128000) for _ in range(rng.randint(*traffic.prompt_lens))],
+            rng.randint(*traffic.output_lens),
+            adapter_name(rng.randrange(num_adapters)),
+        )
+        for _ in range(traffic.count)
+    ]
+
+
+def start_ours(report: Report, model: Path, case: Case, folders: dict[str, Path]) -> Generate:
+    from benchmarks.ours import Subject
+    from loramux.engine.worker import sizing
+
+    def count_pages(*arguments: Any, original: Any = sizing.count_pages) -> int:
+        report["weights, GB"] = round(torch.cuda.memory_allocated() / 1e9, 2)
+        report["peak while loading, GB"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
+        return original(*arguments)
+
+    with mock.patch.object(sizing, "count_pages", count_pages):  # it follows the weights' loading
+        return Subject(model, adapters=folders, **case.settings)
+
+
+def start_vllm(report: Report, model: Path, case: Case, folders: dict[str, Path]) -> Generate:
+    from benchmarks.vllm_peer import Peer
+
+    return Peer(len(folders), folders, model=str(model), max_model_len=8192, **case.settings)
+
+
+def main(report: Report, name: str, with_vllm: bool) -> None:
+    case = CASES[name]
+    names = [adapter_name(number) for number in range(case.num_adapters)]
+    shape = fixtures.ROOT / ("llama-70b" if name == "70b" else "llama-8b")
+    folders = fixtures.write_adapters(shape / "adapters", case.config, names)
+    model, started_s = fixtures.write_model(name, case.config), time.perf_counter()
+    generate = (start_vllm if with_vllm else start_ours)(report, model, case, folders)
+    report["start-up, s"] = round(time.perf_counter() - started_s, 1)
+
+    # Page in every adapter, and let vLLM compile for odd sizes and those beyond its graphs.
+    short = enumerate(draw_jobs("W", 1, seed=-1)[: 2 * len(names)])
+    generate([Job(job.prompt, 2 + i % 8, names[i % len(names)]) for i, job in short])
+    for count in (1, 2, 3, 8) if name != "70b" else ():
+        generate([job._replace(output_len=3) for job in draw_jobs("L", len(names), -count)[:count]])
+
+    for kind in case.traffic:
+        jobs, counts_prompts = draw_jobs(kind, len(names)), TRAFFIC[kind].counts_prompts
+        num_tokens = sum(len(job.prompt) if counts_prompts else job.output_len for job in jobs)
+        unit = "prompt tokens/s" if counts_prompts else "output tokens/s"
+        report[f"{kind}, {unit}"] = round(num_tokens / timed(generate, jobs)[0])
+    for size in DECODE_BATCHES:
+        if size <= len(names):
+            report[f"decode ms, batch {size}"] = decode_step_ms(generate, names[:size])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--vllm", action="store_true", help="measure vLLM in place of loramux")
+    options = parser.parse_args()
+    main(Report(options.out, *["vllm"] * options.vllm), options.case, options.vllm)

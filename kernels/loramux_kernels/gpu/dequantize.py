@@ -1,0 +1,214 @@
+"""From a `QuantizedWeight`'s codes to floats, one block of inputs at a time.
+
+The products call these helpers on their way to the tensor cores. The kernel at the end writes a
+whole weight out instead.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux_kernels import operands
+from loramux_kernels.gpu import nibbles
+from loramux_kernels.gpu.card import find_card
+from loramux_kernels.gpu.fp8 import from_fp8, portable
+from loramux_kernels.operands import QuantizedWeight
+
+BLOCK = tl.constexpr(operands.NIBBLE_BLOCK)
+HALF = tl.constexpr(operands.NIBBLE_BLOCK // 2)
+
+# A kernel takes a `QuantizedWeight`'s tensors as one tuple, which these index.
+CODES, SCALES, ZEROS, ROW_SCALES = map(tl.constexpr, range(4))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that a kernel is compiled for, of a weight and of the type that it is decoded to."""
+
+    num_outputs: int
+    num_inputs: int
+    num_blocks: int
+    fills_blocks: bool
+    row_bytes: int
+    group_size: int
+    num_groups: int
+    rows_per_scale: int
+    is_4_bit: bool
+    table: tuple[float, ...] | None
+    is_on_gpu: bool
+    ptx: str | None
+    offset: float
+    """What decoding adds to a code's value."""
+
+
+def describe(
+    weight: QuantizedWeight, dtype: torch.dtype
+) -> tuple[tuple[Tensor | None, ...], Encoding]:
+    """A weight as two arguments of a kernel."""
+    is_on_gpu = find_card(weight.codes.device) is not None
+    has_ptx = weight.is_4_bit and is_on_gpu and dtype in nibbles.INTEGER_OFFSETS
+    offset = 0.0
+    if weight.is_4_bit and weight.table is None:
+        offset = 8 + (nibbles.INTEGER_OFFSETS[dtype] if has_ptx else 0.0)
+    encoding = Encoding(
+        weight.num_outputs,
+        weight.num_inputs,
+        triton.cdiv(weight.num_inputs, operands.NIBBLE_BLOCK),
+        weight.num_inputs % operands.NIBBLE_BLOCK == 0,
+        weight.codes.shape[-1],
+        weight.group_size,
+        triton.cdiv(weight.num_inputs, weight.group_size),
+        weight.rows_per_scale,
+        weight.is_4_bit,
+        weight.table,
+        is_on_gpu,
+        nibbles.decoder(weight.table, dtype) if has_ptx else None,
+        offset,
+    )
+    tensors = (weight.codes, weight.scales, weight.zeros, weight.row_scales)
+    return tuple(map(portable, tensors)), encoding
+
+
+@triton.jit
+def load_inputs(ptrs: tl.tensor, inputs: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """Zeros past the last input. A mask is slower, so only a last block that is short has one."""
+    return tl.load(ptrs) if E.fills_blocks else tl.load(ptrs, inputs < E.num_inputs, other=0.0)
+
+
+@triton.jit
+def load_by_group(
+    ptr: tl.tensor, expert: tl.tensor, outputs: tl.tensor, group: tl.tensor, E: tl.constexpr
+) -> tl.tensor:
+    """One group's scales or zeros."""
+    COLUMNS: tl.constexpr = E.num_outputs // E.rows_per_scale
+    if not E.fills_blocks:
+        group = tl.minimum(group, E.num_groups - 1)
+    values = tl.load(ptr + (expert * E.num_groups + group) * COLUMNS + outputs // E.rows_per_scale)
+    if values.dtype == tl.uint8 or values.dtype == tl.float8e4nv:
+        values = from_fp8(values)
+    return values
+
+
+@triton.jit
+def _spread(
+    ptr: tl.tensor,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    start: tl.tensor,
+    offset: tl.constexpr,
+    dtype: tl.constexpr,
+    E: tl.constexpr,
+) -> tl.tensor:
+    """Scales or zeros, plus `offset`, to broadcast over the HALF inputs from `start` on.
+
+    Several groups are chosen between, not reshaped: a reshape sends the weights to shared memory.
+    """
+    NUM_GROUPS: tl.constexpr = HALF // E.group_size if E.group_size < HALF else 1
+    for index in tl.static_range(NUM_GROUPS):
+        loaded = load_by_group(ptr, expert, outputs, start // E.group_size + index, E)
+        loaded = (loaded.to(tl.float32) + offset).to(dtype)[:, None]
+        if index == 0:
+            spread = loaded
+        else:
+            spread = tl.where(tl.arange(0, HALF)[None, :] >= index * E.group_size, loaded, spread)
+    return spread
+
+
+@triton.jit
+def _rescale(
+    values: tl.tensor,
+    weight: tl.tuple,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    start: tl.tensor,
+    E: tl.constexpr,
+) -> tl.tensor:
+    """Apply the zeros and scales to the [outputs, HALF] values of the inputs from `start` on."""
+    if weight[ZEROS] is not None:
+        values -= _spread(weight[ZEROS], expert, outputs, start, E.offset, values.dtype, E)
+    elif E.offset != 0:
+        values -= E.offset
+    if weight[SCALES] is not None:
+        values *= _spread(weight[SCALES], expert, outputs, start, 0.0, values.dtype, E)
+    return values
+
+
+@triton.jit
+def _decode_nibbles(codes: tl.tensor, dtype: tl.constexpr, E: tl.constexpr) -> tl.tensor:
+    """What `nibbles.py` does faster, for the types and the interpreter that it cannot serve."""
+    values = codes.to(tl.float32)
+    if E.table is not None:
+        for code in tl.static_range(16):
+            values = tl.where(codes == code, E.table[code], values)
+    return values.to(dtype)
+
+
+@triton.jit
+def _load_bytes(
+    row_ptrs: tl.tensor, start: tl.tensor, dtype: tl.constexpr, E: tl.constexpr
+) -> tl.tensor:
+    inputs = start + tl.arange(0, HALF)[None, :]
+    codes = load_inputs(row_ptrs + inputs, inputs, E)
+    if codes.dtype != tl.int8:
+        codes = from_fp8(codes)
+    return codes.to(dtype)
+
+
+@triton.jit
+def load_block(
+    weight: tl.tuple,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    block: tl.tensor,
+    dtype: tl.constexpr,
+    E: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two halves, each [outputs, HALF], of one block of inputs. Row scales are left out."""
+    row_ptrs = weight[CODES] + (expert * E.num_outputs + outputs)[:, None] * E.row_bytes
+    start = block * BLOCK
+    if E.is_4_bit:
+        packed = tl.load(row_ptrs + block * HALF + tl.arange(0, HALF)[None, :])
+        if E.ptx is not None:
+            first, second = tl.inline_asm_elementwise(
+                E.ptx, "=r,=r,h", [packed], (dtype.value, dtype.value), is_pure=True, pack=2
+            )
+        else:
+            first, second = (
+                _decode_nibbles(packed & 15, dtype, E),
+                _decode_nibbles(packed >> 4, dtype, E),
+            )
+    else:
+        first, second = (
+            _load_bytes(row_ptrs, start, dtype, E),
+            _load_bytes(row_ptrs, start + HALF, dtype, E),
+        )
+    first = _rescale(first, weight, expert, outputs, start, E)
+    return first, _rescale(second, weight, expert, outputs, start + HALF, E)
+
+
+@triton.jit
+def _dequantize_kernel(
+    weight: tl.tuple, out_ptr: tl.tensor, E: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
+) -> None:
+    block = tl.program_id(0)
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    outputs = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)) % E.num_outputs
+    halves = load_block(weight, 0, outputs, block, dtype, E)
+    for half in tl.static_range(2):
+        values = halves[half]
+        if weight[ROW_SCALES] is not None:
+            values = (values * tl.load(weight[ROW_SCALES] + outputs)[:, None]).to(dtype)
+        inputs = (2 * block + half) * HALF + tl.arange(0, HALF)[None, :]
+        out_ptrs = out_ptr + outputs[:, None].to(tl.int64) * E.num_inputs + inputs
+        tl.store(out_ptrs, values, mask=inputs < E.num_inputs)
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    out = weight.codes.new_empty(weight.num_outputs, weight.num_inputs, dtype=dtype)
+    pointers, encoding = describe(weight, dtype)
+    grid = encoding.num_blocks, triton.cdiv(len(out), 64)
+    _dequantize_kernel[grid](pointers, out, encoding, BLOCK_OUTPUTS=64)
+    return out

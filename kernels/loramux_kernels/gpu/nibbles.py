@@ -1,0 +1,53 @@
+"""PTX that turns two bytes of 4-bit codes into four 16-bit floats.
+
+A 4-bit product has about four instructions for each weight before arithmetic, not memory, sets its
+speed. Triton's own code for masks, shifts and casts takes more, since it handles a byte at a time.
+`prmt a, b, s` does most of the work here: it builds a word from the eight bytes of a and b, chosen
+by the four nibbles of s.
+
+In both programs $2 holds the two bytes, which is as many as a thread has side by side in a tensor
+core's operand. $0 gets their lower nibbles' values, and $1 the upper ones'.
+"""
+
+import functools
+
+import torch
+
+INTEGER_OFFSETS = {torch.bfloat16: 128.0, torch.float16: 1024.0}
+"""From this number up, the type's last bit is worth 1. So ORing a code in adds it."""
+_AND_THEN_OR = 0xEA  # the truth table of (a & b) | c, for `lop3`
+
+
+@functools.cache
+def decoder(table: tuple[float, ...] | None, dtype: torch.dtype) -> str:
+    """Yields `table[code]`, or with no table `code + INTEGER_OFFSETS[dtype]`."""
+    lines = _look_up(table, dtype) if table else _add_offset(dtype)
+    return "{ .reg .b32 a, b, c, d, low, high; cvt.u32.u16 a, $2; " + "; ".join(lines) + "; }"
+
+
+def _add_offset(dtype: torch.dtype) -> list[str]:
+    offsets = torch.tensor([INTEGER_OFFSETS[dtype]] * 2, dtype=dtype).view(torch.int32).item()
+    return [
+        "prmt.b32 a, a, 0, 0x4140",  # a byte to each half of the word
+        f"lop3.b32 $0, a, 0x000f000f, {offsets}, {_AND_THEN_OR}",
+        "shr.u32 a, a, 4",
+        f"lop3.b32 $1, a, 0x000f000f, {offsets}, {_AND_THEN_OR}",
+    ]
+
+
+def _look_up(table: tuple[float, ...], dtype: torch.dtype) -> list[str]:
+    """A code's three low bits pick from each half of the table, and its top bit picks the half."""
+    by_byte = torch.tensor(table, dtype=dtype).view(torch.uint8).view(16, 2).T.contiguous()
+    words = dict(zip(("low", "high"), by_byte.view(torch.uint32).tolist(), strict=True))
+    lines = [
+        "shr.u32 b, a, 1",
+        f"lop3.b32 b, b, 0x4444, 0x3210, {_AND_THEN_OR}",
+        "and.b32 a, a, 0x7777",
+    ]
+    for register, (first, second, third, fourth) in words.items():
+        lines += [
+            f"prmt.b32 c, {first}, {second}, a",
+            f"prmt.b32 d, {third}, {fourth}, a",
+            f"prmt.b32 {register}, c, d, b",
+        ]
+    return [*lines, "prmt.b32 $0, low, high, 0x6240", "prmt.b32 $1, low, high, 0x7351"]

@@ -221,13 +221,13 @@ def test_echoed_offsets_count_neither_a_bos_nor_a_prefix_space(echo):
 
 
 def test_asking_for_tools_does_not_bring_special_tokens_into_the_text(echo):
-    template = f"{{# tools <tool_call> #}}a{echo.theirs.bos_token}e"
+    template = f"{{{{ tools[0].function.name }}}}{echo.theirs.bos_token}e"
     tools = [{"type": "function", "function": {"name": "f"}}]
     body = {"messages": [{"role": "user", "content": "a"}], "tools": tools}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(echo.tokenizer.templates, "tool_use", template)
         reply = echo.http.post("/v1/chat/completions", json=body).json()
-    assert reply["choices"][0]["message"]["content"].replace(" ", "") == "ae"
+    assert reply["choices"][0]["message"]["content"].replace(" ", "") == "fe"
 
 
 @pytest.mark.parametrize("stream", [False, True])

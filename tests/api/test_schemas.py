@@ -34,7 +34,7 @@ def as_loraxs(schema):
 @pytest.fixture(scope="module")
 def echo(zoo, tmp_path_factory):
     with Server(zoo.base("llama"), tmp_path_factory.mktemp("state"), EchoEngine) as server:
-        server.tokenizer.templates["tool_use"] = "{# Leaves out the tools, which are long. #}a"
+        server.tokenizer.templates["tool_use"] = "f{# Only the name, since tools are long. #}"
         yield server
 
 

@@ -15,7 +15,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from loramux.adapters.registry.mender import mending
 from loramux.adapters.store.store import AdapterStore
@@ -28,7 +28,9 @@ from loramux.gateway.generation import Generation, Job, Model
 from loramux.gateway.grammar_check import GrammarCheck
 from loramux.gateway.tokenizer_cache import TokenizerCache
 from loramux.router.router import Router
-from loramux.text.conversation import Conversation, render_prompt
+from loramux.text.chat.plan import ChatPlan, plan_chat
+from loramux.text.chat.prompt import render_prompt
+from loramux.text.conversation import Conversation
 from loramux.text.sandbox import sandbox
 from loramux.text.tokenizer import Tokenizer
 from loramux.transport.engine_client import Connect, EngineClient
@@ -36,6 +38,8 @@ from loramux.transport.router_client import RouterClient
 
 MAX_PARALLEL_RENDERS = 4
 """Of adapters' own chat templates, each of which can hold a thread and a process for seconds."""
+
+_Rendered = TypeVar("_Rendered")
 
 
 class Gateway:
@@ -108,6 +112,9 @@ class Gateway:
             )
         return await asyncio.to_thread(model.tokenizer.encode, prompt, add_special_tokens)
 
+    async def plan_chat(self, model: Model, conversation: Conversation) -> ChatPlan:
+        return await self._render(model, partial(plan_chat, conversation))
+
     async def encode_chat(self, model: Model, conversation: Conversation) -> list[int]:
         return await self._encode_rendered(model, partial(render_prompt, conversation))
 
@@ -122,8 +129,8 @@ class Gateway:
         """Leaving the block aborts whatever still runs."""
         if job.grammar and job.params.min_tokens:
             raise RequestError(
-                "min_tokens cannot be honoured with response_format or a forced tool call, where "
-                "the grammar decides when the output ends",
+                "min_tokens cannot be honoured with response_format, a forced call or a strict "
+                "tool, where the grammar decides when the output ends",
                 "min_tokens",
             )
         for prompt in job.prompts:
@@ -136,9 +143,11 @@ class Gateway:
             yield generation
 
     async def _encode_rendered(self, model: Model, render: Callable[[Tokenizer], str]) -> list[int]:
+        return await self.encode(model, await self._render(model, render), add_special_tokens=False)
+
+    async def _render(self, model: Model, render: Callable[[Tokenizer], _Rendered]) -> _Rendered:
         threads = None if model.tokenizer.trusted_templates else self._renderers
-        text = await asyncio.get_running_loop().run_in_executor(threads, render, model.tokenizer)
-        return await self.encode(model, text, add_special_tokens=False)
+        return await asyncio.get_running_loop().run_in_executor(threads, render, model.tokenizer)
 
     def _engine(self, replica: str) -> EngineClient:
         if replica not in self._engines:

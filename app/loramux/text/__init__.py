@@ -1,5 +1,7 @@
 """Between text and tokens, for the server and for `LLM` alike.
 
-In:  `conversation` -> `chat_template` -> `tokenizer`, with a `grammar` for structured output.
-Out: `transcript`, over `detokenizer` and `stop_strings`, and then `tool_calls`.
+In:  `chat_template` -> `tokenizer`, with a `grammar` for structured output.
+Out: `transcript`, over `detokenizer` and `stop_strings`.
+
+`chat/` wraps both for a `conversation`, with its tools and its reasoning.
 """

@@ -8,9 +8,9 @@ An adapter's is anybody's, so it runs in a child process with limits on time and
 import functools
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -32,6 +32,7 @@ TIME_LIMIT_S = 5.0
 MAX_RENDERED_CHARACTERS = 2**25
 
 Variables = Mapping[str, Any]
+_Result = TypeVar("_Result")
 
 
 def render(template: str, messages: list[Message], variables: Variables, continued: bool) -> str:
@@ -54,8 +55,14 @@ def render_untrusted(
     template: str, messages: list[Message], variables: Variables, continued: bool
 ) -> str:
     """Like `render`, in a child process that is killed at the time limit."""
+    return call_untrusted(
+        functools.partial(_render_briefly, template, messages, variables, continued)
+    )
+
+
+def call_untrusted(call: Callable[[], _Result]) -> _Result:
+    """Run a function that renders, under the limits of one rendering."""
     limits = Limits(wall_s=TIME_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES)
-    call = functools.partial(_render_briefly, template, messages, variables, continued)
     try:
         return sandbox().call(limits.apply, call)
     except ChildDiedError:

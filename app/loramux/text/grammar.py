@@ -8,7 +8,7 @@ compiled once in the sandbox, under limits, before an engine sees it.
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,17 +19,19 @@ from loramux.concurrency.limits import Limits
 from loramux.concurrency.stack import call_with_stack
 from loramux.errors import RequestError
 from loramux.text.sandbox import MEMORY_LIMIT_BYTES, sandbox
-
-Schema = Mapping[str, Any]
+from loramux.text.schemas import Schema as Schema
+from loramux.text.schemas import restate
+from loramux.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 2**20
-"""Of a response format, or of all the tools that a forced call chooses among."""
+"""Of a response format, or of all the tools that a grammar holds."""
 TRIAL_CPU_S = 0.4
 """The engine takes as long again, which keeps the two within a second."""
 
 _TRIAL_WALL_S = 30.0
 _TRIAL_STACK_BYTES = 8 * 2**20  # half of what the engine compiles with
 _LONG_LITERAL = 256
+_TOKEN_ID = re.compile(r"<\[\d+]>")
 _LARGE_COUNT = re.compile(r"\{\d{3}")
 # With free whitespace a weak model can write spaces until the context is full.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -47,23 +49,68 @@ class Grammar:
         options = []
         if any(map(_dictates_long_text, _objects(self.schemas))):
             options.append('%llguidance {"no_forcing": true}')
-        return LLMatcher.grammar_from_lark("\n".join([*options, *self.rules]))
+        rules = list(self.rules)
+        for index, schema in enumerate(self.schemas):  # as a rule, each is the root of its `$ref`s
+            text = json.dumps({"x-guidance": _LAYOUT, **restate(schema, schema)})
+            rules.append(f"schema_{index}: %json {text}")
+        return LLMatcher.grammar_from_lark("\n".join([*options, *rules]))
+
+
+class Rules:
+    """Collects a grammar's rules. Each method gives an expression to use in further ones."""
+
+    def __init__(self, vocabulary: Vocabulary | None, param: str) -> None:
+        self._vocabulary, self._param = vocabulary, param
+        self._rules: list[str] = []
+        self._schemas: list[Schema] = []
+        self._num_bytes = 0
+        self._texts_up_to: dict[tuple[str, str], str] = {}
+
+    def grammar(self, start: str) -> Grammar:
+        return Grammar([f"start: {start}", *self._rules], self._schemas, self._param)
+
+    def schema(self, schema: Schema) -> str:
+        self._num_bytes += len(json.dumps(schema))
+        if self._num_bytes > MAX_SCHEMA_BYTES:
+            raise _too_large(self._param)
+        self._schemas.append(schema)
+        return f"schema_{len(self._schemas) - 1}"
+
+    def either(self, expressions: Iterable[str]) -> str:
+        return self._define("rule", " | ".join(expressions))
+
+    def terminal(self, expression: str) -> str:
+        return self._define("TEXT", expression)
+
+    def marker(self, text: str) -> str:
+        """The marker's own token, if it has one, which llguidance never takes for text."""
+        return self._token(text) or literal(text)
+
+    def up_to(self, marker: str, text: str = "/(?s:.*)/") -> str:
+        """Text that ends with its first `marker`, as one token or spelled out."""
+        if (marker, text) not in self._texts_up_to:
+            ways = [self._define("rule", f"{text} {literal(marker)}", "[lazy]")]
+            ways += [f"{text} {token}"] if (token := self._token(marker)) else []
+            self._texts_up_to[marker, text] = self.either(ways)
+        return self._texts_up_to[marker, text]
+
+    def _token(self, text: str) -> str | None:
+        token_id = self._vocabulary.marker_ids.get(text) if self._vocabulary else None
+        return None if token_id is None else f"<[{token_id}]>"
+
+    def _define(self, kind: str, expression: str, options: str = "") -> str:
+        name = f"{kind}_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {expression}")
+        return name
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 def for_schema(schema: Schema) -> Grammar:
-    return _with_schemas(["start: schema_0"], [schema], "response_format")
-
-
-def for_tool_calls(parameters: Sequence[tuple[str, Schema]], several: bool) -> Grammar:
-    """A JSON list of calls, each `{"name": ..., "arguments": ...}`, given each tool's schema."""
-    rules = [
-        'start: "[" call (", " call)* "]"' if several else 'start: "[" call "]"',
-        "call: " + " | ".join(f"call_{index}" for index in range(len(parameters))),
-    ]
-    for index, (name, _) in enumerate(parameters):
-        opening = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
-        rules.append(f'call_{index}: {opening} schema_{index} "}}"')
-    return _with_schemas(rules, [{"type": "object", **schema} for _, schema in parameters], "tools")
+    rules = Rules(None, "response_format")
+    return rules.grammar(rules.schema(schema))
 
 
 def try_compiling(text: str, param: str) -> None:
@@ -82,20 +129,14 @@ def try_compiling(text: str, param: str) -> None:
         raise RequestError(f"The grammar cannot be followed: {error.splitlines()[0]:.500}", param)
 
 
-def _with_schemas(rules: list[str], schemas: Sequence[Schema], param: str) -> Grammar:
-    """Add schema_0, schema_1 and so on. As a rule of its own, each is the root of its `$ref`s."""
-    num_bytes = 0
-    for index, schema in enumerate(schemas):
-        text = json.dumps({"x-guidance": _LAYOUT, **schema})
-        num_bytes += len(text)
-        if num_bytes > MAX_SCHEMA_BYTES:
-            message = f"A request's schemas have at most {MAX_SCHEMA_BYTES} bytes together"
-            raise RequestError(message, param)
-        rules.append(f"schema_{index}: %json {text}")
-    return Grammar(rules, schemas, param)
+def _too_large(param: str) -> RequestError:
+    return RequestError(
+        f"A request's schemas have at most {MAX_SCHEMA_BYTES} bytes together", param
+    )
 
 
 def _find_error(text: str) -> str:
+    text = _TOKEN_ID.sub("<[0]>", text)  # the trial's vocabulary is only the bytes
     matcher = LLMatcher(LLTokenizer("byte"), text, log_level=0)
     if not matcher.is_error():
         matcher.compute_bitmask()

@@ -1,6 +1,7 @@
 """Chat messages as templates take them: dicts in transformers' layout, which follows OpenAI's."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,14 @@ def append_text(message: Message, text: str) -> Message:
         *others, last = message["content"]
         return message | {"content": [*others, last | {"text": texts[-1] + text}]}
     return message | {"content": whole_text(message) + text}
+
+
+def tools_in_system_message(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
+    """Phi-4-mini's template takes the tools as JSON text, in a field of the system message."""
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    text = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    return [messages[0] | {"tools": text}, *messages[1:]]
 
 
 def fill_message(message: Message) -> Message:

@@ -11,6 +11,6 @@ MEMORY_LIMIT_BYTES = 2**30
 @functools.cache
 def sandbox() -> ForkServer:
     """One for the whole process, started by the first call."""
-    forks = ForkServer(preload=["loramux.text.chat_template", "loramux.text.grammar"])
+    forks = ForkServer(preload=["loramux.text.chat.traits", "loramux.text.grammar"])
     atexit.register(forks.close)
     return forks

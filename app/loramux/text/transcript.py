@@ -5,6 +5,7 @@ which holds back what may begin a stop string. So text can lag behind its tokens
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -109,6 +110,12 @@ class Transcript:
     def result(self) -> Completion:
         """Everything so far."""
         return self._part(slice(None), 0)
+
+    def count_tokens_in(self, num_characters: int) -> int:
+        """How many tokens it took to write that many characters of the text."""
+        starts = itertools.accumulate(map(len, self.pieces), initial=0)
+        before = itertools.takewhile(lambda start: start < num_characters, starts)
+        return min(sum(1 for _ in before), len(self.token_ids))
 
     def _decode(self, output: Output) -> str:
         detokenizer, token_id, text = self._detokenizer, output.token_id, ""

@@ -33,6 +33,12 @@ class Vocabulary:
         self.special_ids = frozenset(token_id for token_id in added if added[token_id].special)
         self.special_tokens = frozenset((each, added[each].content) for each in self.special_ids)
         """The id and the text of each."""
+        self.marker_ids = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+        """The tokens that llguidance takes for special, which a grammar must name by id."""
         self.anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
         """Decoded ahead of a continuation, so that its first space is not taken for a prefix."""
         self._anchor_length = len(backend.decode(self.anchor, skip_special_tokens=False))

@@ -17,7 +17,7 @@ from loramux.api.body import Body, Items
 from loramux.api.openai.bodies import GenerationBody, LogprobCount
 from loramux.gateway import limits
 from loramux.sampling import SamplingParams
-from loramux.text.conversation import Conversation
+from loramux.text.conversation import Conversation, Effort
 from loramux.text.messages import NO_PARAMETERS
 
 
@@ -59,6 +59,8 @@ class CalledFunction(_Ordered):
         """OpenAI sends JSON text, and chat templates want the object."""
         try:
             return json.loads(value or "{}") if isinstance(value, str) else value
+        except ValueError:  # a call that was cut off must not spoil every later turn
+            return {"unparsed_arguments": value}
         except RecursionError:
             raise ValueError("nested too deeply") from None
 
@@ -100,10 +102,24 @@ class Function(_Ordered):
     parameters: dict[str, Any] = NO_PARAMETERS
     strict: bool | None = None
 
+    def as_sent(self) -> dict[str, Any]:
+        """`strict` is for the server, and no model was trained to read it."""
+        return {name: value for name, value in super().as_sent().items() if name != "strict"}
+
 
 class Tool(_Ordered):
     type: Literal["function"]
     function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool] = Field(min_length=1, max_length=limits.MAX_TOOLS)
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class TemplateFields(Body):
@@ -114,11 +130,16 @@ class TemplateFields(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
 
     def conversation(self) -> Conversation:
         return Conversation(
             messages=[message.as_sent() for message in self.messages],
             tools=[tool.as_sent() for tool in self.tools],
+            strict_tools=frozenset(
+                each.function.name for each in self.tools if each.function.strict
+            ),
+            reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_variables=self.chat_template_kwargs,
@@ -129,7 +150,7 @@ class ChatBody(GenerationBody, TemplateFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     modalities: Items[Literal["text"]] = []
 
@@ -140,14 +161,23 @@ class ChatBody(GenerationBody, TemplateFields):
         return self
 
     def conversation(self) -> Conversation:
-        choice = self.tool_choice
+        choice, allowed = self._choose_tools()
         return dataclasses.replace(
             super().conversation(),
-            tool_choice="required" if isinstance(choice, Tool) else choice,
-            required_tool=choice.function.name if isinstance(choice, Tool) else None,
-            parallel_tool_calls=self.parallel_tool_calls,
+            tool_choice=choice,
+            allowed_tools=frozenset(each.function.name for each in allowed) if allowed else None,
+            parallel_tool_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
             response_schema=self.response_schema,
         )
+
+    def _choose_tools(self) -> tuple[Literal["none", "auto", "required"], list[Tool]]:
+        """The mode, and the tools that it is limited to, if any."""
+        choice = self.tool_choice
+        if isinstance(choice, Tool):
+            return "required", [choice]
+        if isinstance(choice, AllowedToolsChoice):
+            return choice.allowed_tools.mode, choice.allowed_tools.tools
+        return choice, []
 
     def chat_params(self) -> SamplingParams:
         limit = self.max_completion_tokens

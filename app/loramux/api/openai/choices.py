@@ -30,6 +30,7 @@ async def write_reply(
     generation: Generation,
     kind: Kind,
     writers: Sequence[WriteChoice],
+    count_reasoning: Callable[[], int] | None = None,
 ) -> AsyncGenerator[bytes]:
     """Yield one JSON document, or a stream of events."""
     head: dict[str, Any] = {
@@ -49,25 +50,32 @@ async def write_reply(
             written["token_ids"] = completion.token_ids
         return written
 
+    def usage() -> dict[str, Any]:
+        """To be called after the writers, which find the reasoning."""
+        counted = _usage(generation)
+        if count_reasoning:
+            counted["completion_tokens_details"] = {"reasoning_tokens": count_reasoning()}
+        return counted
+
     def write_events(news: list[tuple[int, Completion]]) -> bytes:
         return b"".join([event({**head, "choices": [choice(*each)]}) for each in news])
 
-    def write_whole(results: list[Completion], usage: dict[str, Any]) -> bytes:
+    def write_whole(results: list[Completion]) -> bytes:
         # One at a time, since logprobs take ten times more memory as objects than as JSON.
         choices = [orjson.Fragment(orjson.dumps(choice(*each))) for each in enumerate(results)]
-        return orjson.dumps({**head, "choices": choices, "usage": usage})
+        return orjson.dumps({**head, "choices": choices, "usage": usage()})
 
     # Spelling out logprobs can take long enough to stall the other streams.
     params = generation.job.params
     slow = params.logprobs is not None or params.prompt_logprobs is not None
     if not body.stream:
-        whole = await generation.results(), _usage(generation)
-        yield await asyncio.to_thread(write_whole, *whole) if slow else write_whole(*whole)
+        whole = await generation.results()
+        yield await asyncio.to_thread(write_whole, whole) if slow else write_whole(whole)
         return
     async for news in generation.chunks():
         yield await asyncio.to_thread(write_events, news) if slow else write_events(news)
-    usage = {**head, "choices": [], "usage": _usage(generation)}
-    yield (event(usage) if body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
+    last = {**head, "choices": [], "usage": usage()}
+    yield (event(last) if body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
 
 
 def _usage(generation: Generation) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+"""One choice of a chat completion: a reply's events in OpenAI's layout, whole or as deltas."""
+
+from typing import Any
+
+from loramux.api.openai import logprobs
+from loramux.api.openai.chat_body import ChatBody
+from loramux.results import Completion
+from loramux.text.chat.events import Arguments, CallStart, Event, join_events, new_call_id
+from loramux.text.chat.reader import ReplyReader
+from loramux.text.tokenizer import Tokenizer
+from loramux.text.transcript import Transcript
+
+
+class MessageWriter:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        body: ChatBody,
+        prompt: list[int],
+        reader: ReplyReader,
+        transcript: Transcript,
+    ) -> None:
+        self._tokenizer, self._body, self._prompt = tokenizer, body, prompt
+        self._reader, self._transcript = reader, transcript
+        self._is_first = True
+        self._num_started_calls = 0
+
+    def __call__(self, completion: Completion) -> dict[str, Any]:
+        reason: str | None = completion.finish_reason
+        message = self._write_message(self._reader.feed(completion.text, last=reason is not None))
+        if self._is_first:
+            message.update(role="assistant", refusal=None)
+            self._is_first = False
+        if reason == "stop" and self._reader.num_calls:
+            reason = "tool_calls"
+        choice: dict[str, Any] = {
+            "delta" if self._body.stream else "message": message,
+            "logprobs": None,
+            "finish_reason": reason,
+        }
+        if self._body.logprobs:
+            choice["logprobs"] = logprobs.for_chat(self._tokenizer, completion)
+        if completion.prompt_logprobs:
+            choice["prompt_logprobs"] = logprobs.for_prompt(
+                self._tokenizer, self._prompt, completion.prompt_logprobs
+            )
+        return choice
+
+    def count_reasoning_tokens(self) -> int:
+        return self._transcript.count_tokens_in(self._reader.thinking_length)
+
+    def _write_message(self, events: list[Event]) -> dict[str, Any]:
+        reply = join_events(events)
+        message: dict[str, Any] = {"content": reply.content}
+        if reply.reasoning:  # clients disagree on its name
+            message.update(reasoning_content=reply.reasoning, reasoning=reply.reasoning)
+        if self._body.stream:
+            calls = self._write_call_deltas(events)
+        else:
+            calls = [_new_call(name, arguments) for name, arguments in reply.calls]
+        if calls:
+            message.update(content=reply.content or None, tool_calls=calls)
+        return message
+
+    def _write_call_deltas(self, events: list[Event]) -> list[dict[str, Any]]:
+        deltas: list[dict[str, Any]] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                deltas.append({"index": self._num_started_calls, **_new_call(event.name, "")})
+                self._num_started_calls += 1
+            elif isinstance(event, Arguments):
+                if not deltas:
+                    index = self._num_started_calls - 1
+                    deltas.append({"index": index, "function": {"arguments": ""}})
+                deltas[-1]["function"]["arguments"] += event.text
+        return deltas
+
+
+def _new_call(name: str, arguments: str) -> dict[str, Any]:
+    function = {"name": name, "arguments": arguments}
+    return {"id": new_call_id(), "type": "function", "function": function}

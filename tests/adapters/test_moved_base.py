@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from loramux import SettingsError
+from loramux import AdapterError, SettingsError
 from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.store.store import AdapterStore
 from loramux.models.checkpoint import open_checkpoint
@@ -38,11 +40,12 @@ def forget_lineage(state):
     (state / "store.copy.json").unlink()
 
 
-def test_adapters_survive_the_move_although_the_original_is_gone(zoo, open_on, tmp_path):
+def test_adapters_survive_the_move_although_the_original_is_gone(zoo, open_on, tmp_path, caplog):
     original = shutil.copytree(zoo.base(NAME + TWIN), tmp_path / "original")
     stored = open_on(original).put(FolderSource(next(iter(zoo)).adapter))
     shutil.rmtree(original)
     moved = open_on(zoo.base(NAME)).get(stored.version)
+    assert "merged in" in caplog.text and "rescaled by AWQ" in caplog.text
     assert stored.summary.warnings == () and "rescaled by AWQ" in moved.summary.warnings[0]
     shutil.copytree(zoo.base(NAME + TWIN), original)
     assert open_on(original).get(stored.version) == stored
@@ -104,3 +107,16 @@ def test_the_recipe_tells_whether_scales_were_folded(step, method, tmp_path):
     base = shutil.copytree(cached_quantized_zoo(name).base(name), tmp_path / "base")
     (base / "recipe.yaml").write_text(f"default_stage:\n  default_modifiers:\n    {step}: {{}}\n")
     assert ModelDescription.load(str(base)).folded_by == method
+
+
+def test_another_models_norms_may_not_replace_folded_ones(zoo, open_on, tmp_path):
+    adapter = shutil.copytree(next(iter(zoo)).adapter, tmp_path / "adapter")
+    file, key = adapter / "adapter_model.safetensors", "base_model.model.model.layers.0"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {f"{key}.input_layernorm.weight": torch.ones(256)}, file)
+    store = open_on(zoo.base(NAME))
+    edits.set_config(base_model_name_or_path="acme/Tiny")(adapter)
+    with pytest.raises(AdapterError, match=r"input_layernorm would replace one that AWQ"):
+        store.check(FolderSource(adapter))
+    edits.set_config(base_model_name_or_path=NAME)(adapter)
+    assert store.check(FolderSource(adapter)).summary.warnings == ()

@@ -16,7 +16,7 @@ from loramux.models.formats.sharding import check_groups
 from loramux.models.stored import StoredTensor
 from tests.engine.checks import TOLERANCE, small_llm
 from tests.zoo import build_base, cached_zoo, load_peft_model
-from tests.zoo.quantized import cached_quantized_zoo
+from tests.zoo.quantized import TWIN, cached_quantized_zoo
 from tests.zoo.quantized.formats import FORMATS
 
 WEIGHTS = "model.safetensors"
@@ -125,6 +125,8 @@ def without_reading_weights(monkeypatch):
         (NF4, setting(load_in_8bit=True), "load_in_8bit=True"),
         (BLOCKS, weights_of_group(num_bits=2), r"group_0\.weights\.num_bits=2"),
         (BLOCKS, weights_of_group(block_structure=[128]), "block_structure"),
+        (BLOCKS, setting(sparsity_config="2:4"), "sparsity_config='2:4'"),
+        (BLOCKS, lambda c: c["config_groups"]["group_0"].update(targets=["re:("]), "targets"),
         (BLOCKS, setting(format="marlin-24"), "format='marlin-24'"),
         (BLOCKS, setting(transform_config={"config_groups": {"u": 1}}), "transform_config"),
         (BLOCKS, setting(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
@@ -164,3 +166,118 @@ def test_a_shard_count_that_splits_a_group_is_refused_with_those_that_do_not(tmp
 def test_a_quantised_checkpoint_is_not_quantised_again():
     with pytest.raises(SettingsError, match=r"already quantised \(gptq\)"):
         small_llm(cached_quantized_zoo(GPTQ).base(GPTQ), quantization="fp8")
+
+
+def score_base(folder, **settings):
+    with small_llm(folder, cuda_graphs=False, **settings) as llm:
+        return score(llm, None)
+
+
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
+    change(tensors)
+    save_file(tensors, folder / WEIGHTS)
+
+
+def add_groups_that_lose(config):
+    """The module's own name comes before a pattern, and a pattern before its class."""
+    right = config["config_groups"]["group_0"]
+    wrong = right | {"weights": right["weights"] | {"block_structure": [64, 64]}}
+    names = [f"model.layers.{layer}.mlp.down_proj" for layer in range(2)]
+    config["config_groups"] = {
+        "by_class": wrong,
+        "by_pattern": wrong | {"targets": ["re:.*down_proj"]},
+        "others": right | {"targets": [*names, "re:.*_proj"]},
+    }
+
+
+@pytest.mark.parametrize(
+    "change", [weights_of_group(block_structure="128x128"), add_groups_that_lose]
+)
+def test_other_spellings_of_a_config_give_the_same_model(change, tmp_path):
+    expected = score_base(cached_quantized_zoo(BLOCKS).base(BLOCKS))
+    assert score_base(changed_copy(BLOCKS, tmp_path, change)) == expected
+
+
+def test_a_folder_as_autogptq_saves_it_is_served(tmp_path):
+    folder = changed_copy(GPTQ, tmp_path, lambda config: config.pop("quant_method"))
+    (folder / WEIGHTS).rename(folder / "gptq_model-4bit-32g.safetensors")
+    edit_json(
+        folder / "config.json",
+        lambda config: (folder / "quantize_config.json").write_text(
+            json.dumps(config.pop("quantization_config"))
+        ),
+    )
+    assert score_base(folder) == score_base(cached_quantized_zoo(GPTQ).base(GPTQ))
+
+
+def test_modelopt_is_refused_by_name(tmp_path):
+    folder = changed_copy(BLOCKS, tmp_path, dict.clear)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(ModelError, match="quant_method='modelopt'"):
+        small_llm(folder)
+
+
+def test_a_sparse_model_in_16_bits_needs_no_reader(tmp_path):
+    folder = build_base("llama", tmp_path)
+    sparse = {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}
+    edit_json(folder / "config.json", lambda config: config.update(compression_config=sparse))
+    assert ModelDescription.load(str(folder)).reader is None
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "fp8"])
+def test_16_bit_tensors_under_a_quantised_config_are_quantised_on_request(quantization, tmp_path):
+    folder = build_base("llama", tmp_path)
+    expected = score_base(folder, quantization=quantization)
+    edit_json(folder / "config.json", lambda c: c.update(quantization_config=FORMATS["nf4"]))
+    assert score_base(folder, quantization=quantization) == expected != score_base(folder)
+
+
+def test_zero_points_that_belie_the_checkpoint_format_are_refused(tmp_path):
+    def centre_zeros(tensors):  # as v1 stores them
+        for key, tensor in tensors.items():
+            if key.endswith("qzeros"):
+                tensor.fill_(0x77777777)
+
+    folder = changed_copy(GPTQ, tmp_path, setting(sym=True, checkpoint_format="gptq_v2"))
+    edit_tensors(folder, centre_zeros)
+    with pytest.raises(ModelError, match=r"qzeros is off centre.*checkpoint_format"):
+        small_llm(folder)
+
+
+def test_a_scale_that_is_not_a_number_is_refused(tmp_path):
+    folder = changed_copy(BLOCKS, tmp_path)
+    key = "model.layers.1.mlp.up_proj.weight_scale"
+    edit_tensors(folder, lambda tensors: tensors[key][1].fill_(torch.nan))
+    with pytest.raises(ModelError, match=r"layers\.1\.up_proj is NaN"):
+        small_llm(folder)
+
+
+@pytest.mark.usefixtures("shards_in_threads")
+def test_an_expert_whose_inputs_stayed_in_order_runs_beside_sorted_ones(tmp_path):
+    def put_in_order(tensors):
+        for key, tensor in tensors.items():
+            if re.search(r"experts\.1\..*g_idx", key):
+                tensor.copy_(tensor.sort().values)
+
+    name = "qwen3_moe-gptq_desc_act"
+    folder = changed_copy(name, tmp_path)
+    edit_tensors(folder, put_in_order)
+    checkpoint = open_checkpoint(ModelDescription.load(str(folder)))
+    twin = shutil.copytree(cached_quantized_zoo(name).base(name + TWIN), tmp_path / "twin")
+
+    def dequantize(tensors):
+        for site in checkpoint.spec.sites():
+            if site.expert == 1:
+                key = f"model.layers.{site.layer}.mlp.experts.1.{site.name}.weight"
+                tensors[key].copy_(checkpoint.read(site))
+
+    edit_tensors(twin, dequantize)
+    expected = pytest.approx(score_base(twin), abs=TOLERANCE)
+    assert score_base(folder) == expected and score_base(folder, tensor_parallel=2) == expected

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from loramux.errors import SettingsError
+from loramux.errors import ModelError, SettingsError
 from loramux.models.description import ModelDescription
 from loramux.models.formats import rounding
 from loramux.models.formats.quantized import WHOLE_ROW, Quantized
@@ -36,6 +36,11 @@ class Checkpoint(ABC):
     def read_vector(self, site: Site, part: Part) -> Tensor:
         """A norm's weight, or a bias."""
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any matrix is. Finding out reads no weight."""
+        return False
+
     def group_size(self, site: Site) -> int:
         """How many consecutive inputs share a scale. Finding out reads no weight."""
         return WHOLE_ROW
@@ -56,26 +61,29 @@ def open_checkpoint(
     device: torch.device = _CPU,
     quantization: str = "auto",
 ) -> Checkpoint:
-    """Open a model's weights, to be unpacked on `device`. Nothing is downloaded before a read."""
+    """Open a model's weights, to be unpacked on `device`. Nothing is downloaded until needed."""
     checkpoint: Checkpoint
     if random_weights:
         checkpoint = RandomCheckpoint(description.spec, device)
     else:
         checkpoint = FileCheckpoint(description, device)
-    if description.reader is not None:
-        if quantization not in ("auto", description.reader.name):
-            raise SettingsError(
-                f"quantization={quantization} is for 16-bit checkpoints, and this one is already "
-                f"quantised ({description.reader.name}). Leave the setting out",
-                "quantization",
-            )
-        if random_weights:
-            return RoundedCheckpoint(checkpoint, description.reader.imitate, device)
-    elif quantization == "nf4":
+    reader = description.reader
+    if reader and random_weights:
+        checkpoint = RoundedCheckpoint(checkpoint, reader.imitate, device)
+    if quantization == "auto":
+        return checkpoint
+    # The tensors decide: merging a QLoRA adapter leaves 16 bits under the quantised base's config.
+    if reader and checkpoint.is_quantized:
+        if quantization == reader.name:
+            return checkpoint
+        raise SettingsError(
+            f"quantization={quantization} is for 16-bit checkpoints, and this one is already "
+            f"quantised ({reader.name}). Leave the setting out",
+            "quantization",
+        )
+    if quantization == "nf4":
         return RoundedCheckpoint(checkpoint, rounding.to_nf4, device, rounding.NF4_BLOCK)
-    elif quantization == "fp8":
-        return RoundedCheckpoint(checkpoint, rounding.to_fp8, device)
-    return checkpoint
+    return RoundedCheckpoint(checkpoint, rounding.to_fp8, device)
 
 
 class FileCheckpoint(Checkpoint):
@@ -94,12 +102,19 @@ class FileCheckpoint(Checkpoint):
         rows = self._shift(site, rows, first_row)
         if isinstance(source, StoredTensor):
             return source.read_part(*([] if expert is None else [expert]), rows, columns)
-        return source.read(self._device).cut(rows, columns)
+        matrix = source.read(self._device)
+        if not matrix.has_finite_scales():
+            raise ModelError(f"A scale of {site} is NaN or infinite. Quantise the model again")
+        return matrix.cut(rows, columns)
 
     def read_vector(self, site: Site, part: Part) -> Tensor:
         source, first_row, _ = self._index[site, part]
         assert isinstance(source, StoredTensor)
         return source.read_part(self._shift(site, ALL, first_row))
+
+    @property
+    def is_quantized(self) -> bool:
+        return not all(isinstance(each.source, StoredTensor) for each in self._index.values())
 
     def group_size(self, site: Site) -> int:
         source = self._index[site, "weight"].source
@@ -163,6 +178,10 @@ class RoundedCheckpoint(Checkpoint):
 
     def read_vector(self, site: Site, part: Part) -> Tensor:
         return self._original.read_vector(site, part)
+
+    @property
+    def is_quantized(self) -> bool:
+        return True
 
     def group_size(self, site: Site) -> int:
         if self._block_size and self._is_rounded(site):

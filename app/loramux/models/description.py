@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
@@ -20,7 +21,12 @@ from loramux.progress import LateBar
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "recipe.yaml"]
 _OTHER_FOLDERS = ["original/*", "onnx/*"]  # the same model for other programs
-_WEIGHT_FILES = ["model*.safetensors"]
+_WEIGHT_FILES = ["model*.safetensors", "gptq_model*.safetensors"]
+_QUANTIZATION_FILES = {  # where some quantisers put their settings, and the `quant_method` of each
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 _SAMPLING_DEFAULTS = {
     "temperature": 1.0,
     "top_k": 0,
@@ -55,7 +61,7 @@ class ModelDescription:
         generation = read_json(generation_file) if generation_file.exists() else {}
         stop = generation.get("eos_token_id")
         stop = config.get("eos_token_id") if stop is None else stop
-        quantization = config.pop("quantization_config", None) or config.get("compression_config")
+        quantization = config.pop("quantization_config", None) or _find_quantization(folder, config)
         spec = parse_spec(config)
         reader = find_reader(quantization) if quantization else None
         stop_token_ids = frozenset(
@@ -85,10 +91,21 @@ class ModelDescription:
         return _locate(self.model, self.folder.name, _WEIGHT_FILES)
 
 
+def _find_quantization(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What stands for `quantization_config` in older checkpoints."""
+    compression = config.get("compression_config")
+    if isinstance(compression, dict) and compression.get("config_groups"):  # or it is only sparse
+        return compression
+    for name, method in _QUANTIZATION_FILES.items():
+        if (folder / name).exists():
+            return {"quant_method": method} | read_json(folder / name)
+    return None
+
+
 def _find_folding(folder: Path, reader: Reader | None) -> str | None:
     """llm-compressor's configs do not tell, but it saves its recipe beside them."""
     recipe = folder / "recipe.yaml"
-    if not recipe.exists():
+    if not recipe.exists() or (reader and reader.name == "awq"):
         return reader.folded_by if reader else None
     steps = recipe.read_bytes()
     return next(

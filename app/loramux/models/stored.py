@@ -73,9 +73,12 @@ class StoredModule:
 
 def list_weight_files(folder: Path) -> list[str]:
     listing = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not listing.exists():
+    if (folder / "model.safetensors").exists():
         return ["model.safetensors"]
-    return sorted(set(read_json(listing).get("weight_map", {}).values()))
+    if listing.exists():
+        return sorted(set(read_json(listing).get("weight_map", {}).values()))
+    autogptq_files = sorted(file.name for file in folder.glob("gptq_model*.safetensors"))
+    return autogptq_files or ["model.safetensors"]
 
 
 def list_tensors(folder: Path) -> list[StoredTensor]:

@@ -1,4 +1,4 @@
-"""The warning for an adapter that was trained before its base had scales folded into it.
+"""An adapter that was trained before its base had scales folded into it.
 
 AWQ and SmoothQuant scale each projection's inputs down and its weights up. The base computes what
 it did, but LoRA's A now reads other numbers than in training, and no shape shows that.
@@ -7,7 +7,11 @@ it did, but LoRA's A now reads other numbers than in training, and no shape show
 import json
 from pathlib import PurePosixPath
 
+from loramux.adapters.files import refusal
+from loramux.adapters.weights import AdapterWeights
 from loramux.models.description import ModelDescription
+
+_FOLDED_NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
 def warn_of_folded_scales(config: bytes, base: ModelDescription) -> tuple[str, ...]:
@@ -16,7 +20,7 @@ def warn_of_folded_scales(config: bytes, base: ModelDescription) -> tuple[str, .
         trained_on = str(json.loads(config).get("base_model_name_or_path") or "")
     except (ValueError, AttributeError):  # damage, which loading it will report
         trained_on = ""
-    if _short_name(trained_on) in map(_short_name, _names(base)):
+    if _is_named(base, trained_on):
         return ()
     origin = f"was trained on {trained_on[:200]!r}" if trained_on else "does not name its base"
     return (
@@ -26,8 +30,22 @@ def warn_of_folded_scales(config: bytes, base: ModelDescription) -> tuple[str, .
     )
 
 
-def _names(base: ModelDescription) -> tuple[str, str]:
-    return base.model, str(base.folder.resolve())
+def refuse_unfolded_norms(
+    weights: AdapterWeights, trained_on: str, base: ModelDescription, file: str
+) -> None:
+    """The norms before the projections hold the scales, so another model's would undo them."""
+    norms = [site for site in weights.norms if site.name in _FOLDED_NORMS]
+    if norms and base.folded_by and not _is_named(base, trained_on):
+        raise refusal(
+            file,
+            f"its saved {norms[0]} would replace one that {base.folded_by} has rescaled",
+            "Serve it on the 16-bit base, or on an FP8, GPTQ or NF4 one. If it was trained on this "
+            f"very checkpoint, set its base_model_name_or_path to {base.model!r}",
+        )
+
+
+def _is_named(base: ModelDescription, model: str) -> bool:
+    return _short_name(model) in map(_short_name, (base.model, str(base.folder.resolve())))
 
 
 def _short_name(model: str) -> str:

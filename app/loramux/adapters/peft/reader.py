@@ -8,6 +8,7 @@ from pathlib import Path
 from loramux.adapters.files import CONFIG, CONFIG_AND_WEIGHTS, list_adapter_files, refusal
 from loramux.adapters.peft.config import AdapterConfig, read_config
 from loramux.adapters.peft.experts import read_experts
+from loramux.adapters.peft.folded_scales import refuse_unfolded_norms
 from loramux.adapters.peft.keys import Module, group_by_module
 from loramux.adapters.peft.layers import read_layer
 from loramux.adapters.peft.remedies import SAME_RUN
@@ -74,6 +75,9 @@ def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool)
         if module.tensors:
             raise module.refusal(f"has no use for its {', '.join(module.tensors)}", SAME_RUN)
 
+    if base.description:
+        trained_on = str((config.model_extra or {}).get("base_model_name_or_path") or "")
+        refuse_unfolded_norms(weights, trained_on, base.description, file)
     if config.alora_invocation_tokens:
         _check_activated(weights, config, has_saved_biases)
     return dataclasses.replace(weights, invocation_token_ids=tuple(config.alora_invocation_tokens))

@@ -65,7 +65,7 @@ class BaseIdentity:
     def update(self, stored: BaseRecord) -> BaseRecord:
         """A record that fits, with what a later start needs to know this base or a copy of it."""
         if not self._is_listed(stored):
-            _log.info("Serving the adapters of %s on its copy %s", stored["model"], self._name)
+            self._warn_of_move(stored["model"])
             return stored | {"copies": [*_list_copies(stored), self._name]}
         description = self._checkpoint.description
         is_at_hand = description is not None and description.has_weights  # so never a download
@@ -73,6 +73,22 @@ class BaseIdentity:
             with suppress(ModelError):  # the engine will say what is wrong with the weights
                 return stored | {"lineage": _Lineage.of(self._checkpoint).model_dump()}
         return stored
+
+    def _warn_of_move(self, earlier: str) -> None:
+        _log.warning(
+            "Serving the adapters of %s on %s, taken for the same model in another format because "
+            "their embeddings agree. If one of the two has a LoRA merged in, they will be wrong",
+            earlier,
+            self._name,
+        )
+        description = self._checkpoint.description
+        if description and description.folded_by:
+            _log.warning(
+                "%s has been rescaled by %s. Adapters that were trained on %s will answer worse",
+                self._name,
+                description.folded_by,
+                earlier,
+            )
 
     def _is_listed(self, stored: BaseRecord) -> bool:
         return self._name in (stored.get("model"), *_list_copies(stored))
@@ -88,7 +104,10 @@ class BaseIdentity:
         if not is_quantized and self._checkpoint.description.reader is None:
             return False
         if theirs is None:
-            theirs = _Lineage.of(open_checkpoint(ModelDescription.load(str(stored.get("model")))))
+            earlier = ModelDescription.load(str(stored.get("model")))
+            if not earlier.has_weights:
+                raise ModelError(f"those of {earlier.model} are not on this machine")
+            theirs = _Lineage.of(open_checkpoint(earlier))
         return is_same_embedding(theirs.embedding_sample, sample_embedding(self._checkpoint))
 
 

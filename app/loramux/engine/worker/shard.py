@@ -87,9 +87,7 @@ class Shard:
         model = Decoder(parts)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
 
-        num_pages = min(
-            peers.all_gather(sizing.count_pages(settings, parts.layout, device, parts.dtype))
-        )
+        num_pages = min(peers.all_gather(sizing.count_pages(settings, parts)))
         self.pool = _allocate_pool(num_pages, parts)
         self.limits = EngineLimits(
             max_model_len=sizing.fit_model_len(settings, spec, len(self.pool)),

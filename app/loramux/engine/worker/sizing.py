@@ -11,6 +11,7 @@ from loramux.config import EngineSettings
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.errors import SettingsError
+from loramux.models.blocks.parts import Parts
 from loramux.models.layout import ShardLayout
 from loramux.models.pages import PAGE_TOKENS
 from loramux.models.spec import ModelSpec
@@ -89,10 +90,9 @@ def _count_balanced_tokens(spec: ModelSpec) -> int:
     return 256 * (spec.num_experts // spec.experts.experts_per_token if spec.experts else 1)
 
 
-def count_pages(
-    settings: EngineSettings, layout: ShardLayout, device: torch.device, dtype: torch.dtype
-) -> int:
+def count_pages(settings: EngineSettings, parts: Parts) -> int:
     """How many pages this shard could hold. Call it once the weights are in place."""
+    layout, device, dtype = parts.layout, parts.device, parts.dtype
     page_bytes = layout.page.count_elements(dtype) * dtype.itemsize
     if settings.pool_bytes:
         return settings.pool_bytes // page_bytes
@@ -102,6 +102,9 @@ def count_pages(
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
         pool_bytes = free_bytes - int(_GPU_HEADROOM * total_bytes)
         pool_bytes -= _working_bytes(settings, layout, dtype)
+        if parts.checkpoint.is_quantized:  # a large step unpacks a matrix, in a graph or outside
+            gate_up = 2 * layout.spec.intermediate_size * layout.spec.hidden_size
+            pool_bytes -= 2 * gate_up * dtype.itemsize // layout.parallel.size
     return min(max(pool_bytes, 0) // page_bytes, _MOST_DEFAULT_PAGES)
 
 

@@ -51,7 +51,7 @@ def assemble(
     slices = []  # [slice][expert]
     for site, rows in zip(projection.sites, projection.outputs, strict=True):
         sites = [site._replace(expert=each) for each in range(projection.num_experts)] or [site]
-        slices.append([load(each, rows) for each in sites])
+        slices.append(_sort_alike([load(each, rows) for each in sites]))
         if len(set(map(_format_of, slices[-1]))) > 1:
             raise ModelError(
                 f"The experts' {site.name} in layer {site.layer} are not all quantised alike, and "
@@ -75,6 +75,22 @@ def _pack(matrix: Quantized) -> _Piece:
         pack_nibbles(matrix.codes) if matrix.codes.dtype == torch.uint8 else matrix.codes.clone()
     )
     return _Piece(dataclasses.replace(matrix, codes=codes), matrix.codes.shape[1], inputs)
+
+
+def _sort_alike(experts: list[Tensor | _Piece]) -> list[Tensor | _Piece]:
+    """Under `desc_act`, an expert that calibration never reached keeps its inputs in order."""
+    pieces = [each for each in experts if isinstance(each, _Piece)]
+    if len({each.inputs is None for each in pieces}) < 2:
+        return experts
+    size = math.gcd(*(each.matrix.group_size for each in pieces))
+
+    def as_sorted(piece: _Piece) -> _Piece:
+        matrix, num_inputs, inputs = piece
+        columns = torch.arange(num_inputs, device=matrix.codes.device)
+        matrix = matrix.regroup(columns[::size] // matrix.group_size, size)
+        return _Piece(matrix, num_inputs, columns if inputs is None else inputs)
+
+    return [as_sorted(each) if isinstance(each, _Piece) else each for each in experts]
 
 
 def _format_of(piece: Tensor | _Piece) -> object:

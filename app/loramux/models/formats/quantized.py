@@ -14,6 +14,8 @@ WHOLE_ROW = 2**24
 """The group size of a matrix with one scale for each row."""
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 """The values of the 4-bit float of NVFP4 and MXFP4."""
+ELEMENTS_AT_ONCE = 2**24
+"""Bounds the float32 copies of a matrix that is being converted."""
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,24 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         """W in float32."""
-        values = self.codes.float()
-        if self.codes.dtype == torch.uint8:
-            table = torch.tensor(self.table or range(-8, 8), device=values.device)
-            values = table.float()[self.codes.int()]
+        device, width = self.codes.device, self.codes.shape[1]
+        table = torch.tensor(self.table or range(-8, 8), dtype=torch.float32, device=device)
         groups = self.scattered_groups
         if groups is None:
-            groups = torch.arange(values.shape[1], device=values.device) // self.group_size
-        if self.zeros is not None:
-            values -= self.zeros[:, groups]
-        return values.mul_((self.scales.float() * self.global_scale)[:, groups])
+            groups = torch.arange(width, device=device) // self.group_size
+        weight = torch.empty(self.codes.shape, dtype=torch.float32, device=device)
+        num_rows = max(ELEMENTS_AT_ONCE // width, 1)
+        for first in range(0, len(weight), num_rows):
+            rows = slice(first, first + num_rows)
+            codes = self.codes[rows]
+            weight[rows] = table[codes.int()] if codes.dtype == torch.uint8 else codes.float()
+            if self.zeros is not None:
+                weight[rows] -= self.zeros[rows][:, groups]
+            weight[rows] *= (self.scales[rows].float() * self.global_scale)[:, groups]
+        return weight
+
+    def has_finite_scales(self) -> bool:
+        return math.isfinite(self.global_scale) and bool(self.scales.float().isfinite().all())
 
     def cut(self, rows: slice, columns: slice) -> Self:
         """A part of it. If `columns` starts inside a group, the scales repeat for smaller ones."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from loramux.models.formats.quantized import E2M1, WHOLE_ROW, Quantized
+from loramux.models.formats.quantized import E2M1, ELEMENTS_AT_ONCE, WHOLE_ROW, Quantized
 from loramux_kernels.operands import FP8, FP8_MAX
 
 Rounding = Callable[[Tensor], Quantized]
@@ -33,8 +33,6 @@ NF4 = (
 )
 """The QLoRA paper's code: quantiles of a normal distribution."""
 NF4_BLOCK = 64
-
-_ELEMENTS_AT_ONCE = 2**24  # bounds the float32 copies
 
 
 def to_fp8(weight: Tensor, group_size: int = WHOLE_ROW) -> Quantized:
@@ -96,7 +94,7 @@ def _round(
     width = weight.shape[1]
     group_size = min(group_size, width)
     codes, scales = [], []
-    for rows in weight.split(max(_ELEMENTS_AT_ONCE // width, 1)):
+    for rows in weight.split(max(ELEMENTS_AT_ONCE // width, 1)):
         groups = pad(rows.float(), (0, -width % group_size)).unflatten(1, (-1, group_size))
         scales.append(groups.abs().amax(2) / largest_value)
         inverses = 1 / scales[-1].clamp(min=1e-37)

@@ -32,11 +32,13 @@ from loramux.models.formats.readers.reader import (
 from loramux.models.stored import FLOATS, StoredModule
 
 _FORMATS = ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 
 
 @dataclass(frozen=True)
 class _Scheme:
     targets: tuple[str, ...]
+    patterns: tuple[re.Pattern[str], ...]
     bits: int
     is_float: bool
     is_symmetric: bool
@@ -53,15 +55,23 @@ class _Scheme:
     @classmethod
     def parse(cls, group: Fields) -> "_Scheme":
         weights = group.inner("weights")
-        strategy = weights.one_of("strategy", "tensor", "channel", "group", "tensor_group", "block")
+        size = weights.size("group_size") if weights.get("group_size") else None
+        implied = "tensor" if size is None else "channel" if size == -1 else "group"
+        strategy = weights.one_of("strategy", *_STRATEGIES, default=implied)
         block = (WHOLE_ROW if strategy == "tensor" else 1, WHOLE_ROW)
         if strategy == "block":
             block = weights.block("block_structure")
-        elif strategy.endswith("group"):
+        elif strategy.endswith("group") and size != -1:
             block = (1, weights.size("group_size"))
-        inputs = group.inner("input_activations") if group.get("input_activations") else Fields({})
+        targets = tuple(map(str, group.get("targets", ["Linear"])))
+        try:
+            patterns = tuple(re.compile(each[3:]) for each in targets if each.startswith("re:"))
+        except re.error as error:
+            raise group.refusal("targets", f"since it holds a broken pattern ({error})") from None
+        inputs = group.optional("input_activations")
         return cls(
-            tuple(map(str, group.get("targets", ["Linear"]))),
+            targets,
+            patterns,
             weights.one_of("num_bits", 4, 8),
             weights.one_of("type", "int", "float", default="int") == "float",
             weights.one_of("symmetric", True, False, default=True),
@@ -70,21 +80,13 @@ class _Scheme:
             activations=(inputs.get("type"), inputs.get("num_bits")),
         )
 
-    def names(self, path: str) -> bool:
-        return any(
-            re.match(target[3:], path) if target.startswith("re:") else target == path
-            for target in self.targets
-        )
-
 
 class CompressedTensorsReader:
     def __init__(self, fields: Fields) -> None:
         fields.must_be_empty("transform_config")
-        if Fields(fields.get("sparsity_config", {})).get("format", "dense") != "dense":
+        if fields.optional("sparsity_config").get("format", "dense") != "dense":
             fields.must_be_empty("sparsity_config")  # dense means only that many weights are 0
-        groups = (
-            Fields({}) if fields.get("config_groups") is None else fields.inner("config_groups")
-        )
+        groups = fields.optional("config_groups")
         self._schemes = []
         for group in map(groups.inner, groups.values):
             if group.get("weights"):
@@ -110,7 +112,9 @@ class CompressedTensorsReader:
         return StoredQuantized(scheme.group_size, opener(module, scheme, grids))
 
     def imitate(self, weight: Tensor) -> Quantized:
-        scheme = self._find_scheme("")
+        if not self._schemes:
+            raise ModelError("quantization_config has no group that quantises weights")
+        scheme = self._schemes[0]
         if not scheme.is_float:
             return rounding.to_integers(weight, scheme.bits, scheme.group_size)
         if scheme.bits == 4:
@@ -120,10 +124,14 @@ class CompressedTensorsReader:
         )
 
     def _find_scheme(self, path: str) -> _Scheme:
-        """A group that names the module comes before one for every `Linear`."""
-        named = [scheme for scheme in self._schemes if scheme.names(path)]
-        general = [scheme for scheme in self._schemes if "Linear" in scheme.targets]
-        if found := named or general or (self._schemes if len(self._schemes) == 1 else []):
+        """In the library's order: by the module's name, then by a pattern, then by its class."""
+        kind, schemes = "Embedding" if path.endswith("embed_tokens") else "Linear", self._schemes
+        found = [
+            *(scheme for scheme in schemes if path in scheme.targets),
+            *(scheme for scheme in schemes if any(each.match(path) for each in scheme.patterns)),
+            *(scheme for scheme in schemes if kind in scheme.targets or len(schemes) == 1),
+        ]
+        if found:
             return found[0]
         raise ModelError(f"{path} is quantised, but no group of quantization_config targets it")
 
@@ -185,7 +193,7 @@ def _open_fp4(
             by_group if divisor else torch.exp2(by_group - 127.0).bfloat16(),
             scheme.group_size,
             table=E2M1,
-            global_scale=1 / float(divisor.read(device)) if divisor else 1.0,
+            global_scale=float(1 / divisor.read(device).double()) if divisor else 1.0,
         )
 
     return read

@@ -30,10 +30,14 @@ class GptqReader:
     def __init__(self, fields: Fields) -> None:
         self._bits = fields.one_of("bits", 4, 8)
         self._group_size = fields.size("group_size", -1)
-        layout = "checkpoint_format" if fields.get("checkpoint_format") else "format"
-        self._is_v1 = fields.one_of(layout, "gptq", "gptq_v2", default="gptq") == "gptq"
+        field = "checkpoint_format" if fields.get("checkpoint_format") else "format"
+        self._layout = fields.one_of(field, "gptq", "gptq_v2", default="gptq")
         self._needs_g_idx = bool(fields.get("desc_act"))
         self._varies = bool(fields.get("dynamic"))  # so each module's own shapes must tell
+        overrides = fields.optional("dynamic").values.values()
+        self._is_symmetric = fields.get("sym") is True and not any(
+            isinstance(override, dict) and "sym" in override for override in overrides
+        )
         for name in ("is_marlin_format", "rotation", "adapter"):
             fields.must_be_empty(name)
 
@@ -57,14 +61,21 @@ class GptqReader:
 
         def read(device: torch.device) -> Quantized:
             words = zeros.read(device)
-            if self._is_v1:
+            if self._layout == "gptq":
                 # It stores each zero less 1, subtracted from the whole word: a 0 borrows.
                 words = words + _ONE_IN_EACH_CODE[bits]
+            points = centre(unpack(words, bits)[:, :num_outputs], bits).T
+            if self._is_symmetric and points.any():
+                raise ModelError(
+                    f"{zeros.key} is off centre, although quantization_config has sym: true. Its "
+                    f"checkpoint_format is read as {self._layout!r}; 'gptq' and 'gptq_v2' store "
+                    "zero points differently, so set the one that wrote these files"
+                )
             return Quantized(
                 integer_codes(unpack(codes.read(device).T, bits)[:, :num_inputs], bits),
                 scales.read(device).T,
                 group_size,
-                zeros=centre(unpack(words, bits)[:, :num_outputs], bits).T,
+                zeros=points,
                 scattered_groups=read_groups(g_idx, group_size, device),
             )
 

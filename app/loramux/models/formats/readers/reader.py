@@ -1,5 +1,6 @@
 """What a format's reader must do, and the tools that the readers share."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -69,7 +70,10 @@ class Fields:
         return value
 
     def block(self, name: str) -> tuple[int, int]:
-        match self.get(name):
+        value = self.get(name)
+        if isinstance(value, str) and re.fullmatch(r"\d+x\d+", value):  # as older files have it
+            value = [int(side) for side in value.split("x")]
+        match value:
             case [int(rows), int(columns)] if min(rows, columns) > 0:
                 return rows, columns
         raise self.refusal(name, "only [rows, columns]")
@@ -82,6 +86,9 @@ class Fields:
         if not isinstance(self.get(name), dict):
             raise self.refusal(name, "only a JSON object")
         return Fields(self.values[name], f"{self.path}.{name}")
+
+    def optional(self, name: str) -> "Fields":
+        return self.inner(name) if self.get(name) else Fields({})
 
     def refusal(self, name: str, reason: str) -> ModelError:
         shown = repr(self.values.get(name))[:80]

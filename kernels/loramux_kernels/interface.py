@@ -136,7 +136,7 @@ class Kernels(Protocol):
         `weight` is [width] or [rows, width].
         """
 
-    def silu_and_multiply(self, gate_up: Product, with_fp8: bool) -> Activations:
+    def silu_and_multiply(self, gate_up: Product) -> Activations:
         """silu(gate) * up, where gate and up are the halves of each row."""
 
     def rope_and_store(

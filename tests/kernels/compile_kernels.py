@@ -60,7 +60,7 @@ def launch_all(dtype, layouts):
     scaled = Product(x, x, x[0], torch.empty(8), torch.empty(4096))
     gpu.add_rms_norm(x, scaled, 1.0, floats(4096), 1e-5, has_fp8)
     gpu.add_rms_norm(x, None, 1.0, x, 1e-5, False)
-    gpu.silu_and_multiply(Product(gate_up, gate_up), has_fp8)
+    gpu.silu_and_multiply(Product(gate_up, gate_up))
     gpu.finish_product(Product(floats(8, 4, 4096)))
     rounded = gpu.quantize_rows(x)
 

@@ -73,10 +73,7 @@ def test_add_rms_norm(kernels, dtype, form, weight_shape, with_fp8):
 def test_silu_and_multiply(kernels, dtype, form):
     gate_up, value = draw_product(form, 2 * 1100, dtype)
     gate, up = value.chunk(2, dim=1)
-    gated = kernels.silu_and_multiply(gate_up, with_fp8=form == "scaled")
-    assert_close(gated.values, functional.silu(gate) * up)
-    if form == "scaled":
-        assert_rounded_to_fp8(gated)
+    assert_close(kernels.silu_and_multiply(gate_up).values, functional.silu(gate) * up)
 
 
 @each_backend

@@ -1,7 +1,10 @@
 """The kernels between a layer's matrix products.
 
-Each finishes the `Product` before it as it loads, and can round its own result to FP8 for the
-product after it. So neither LoRA nor quantisation costs a pass over memory of its own.
+Each finishes the `Product` before it as it loads, so neither LoRA nor a quantised product's scales
+cost a pass over memory. The norm can also round its result to FP8 for the product after it.
+
+The SiLU leaves that to `quantize_rows`. A scale needs a whole row in one program, and with rows as
+wide as the MLP's, doing both at once cost an 8B Llama on an H100 2% of its throughput.
 """
 
 import torch
@@ -19,18 +22,13 @@ VALUES, CODES, SCALES = map(tl.constexpr, range(3))
 _BLOCK = 1024
 
 
-def _allocate(like: Tensor, width: int, with_fp8: bool) -> Activations:
-    values = like.new_empty(len(like), width)
-    return _add_room_for_fp8(values) if with_fp8 else Activations(values)
-
-
 def _add_room_for_fp8(values: Tensor) -> Activations:
     scales = values.new_empty(len(values), dtype=torch.float32)
     return Activations(values, torch.empty_like(values, dtype=FP8), scales)
 
 
 def _count_warps(block: int) -> int:
-    return min(max(block // 512, 1), 16)
+    return min(max(block // 256, 1), 16)
 
 
 @triton.jit
@@ -42,16 +40,6 @@ def _store_fp8(
     codes = to_fp8(x.to(tl.float32) * (1 / scale), out[CODES].dtype.element_ty)
     tl.store(out[CODES] + row * WIDTH + columns, codes, mask=columns < WIDTH)
     tl.store(out[SCALES] + row, scale)
-
-
-@triton.jit
-def _store(
-    out: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    x = x.to(out[VALUES].dtype.element_ty)
-    tl.store(out[VALUES] + row * WIDTH + columns, x, mask=columns < WIDTH)
-    if out[CODES] is not None:
-        _store_fp8(out, row, columns, x, WIDTH)
 
 
 @triton.jit
@@ -78,7 +66,10 @@ def _add_rms_norm_kernel(
         tl.store(residual_ptr + offsets, residual, mask=inside)
     x = residual.to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight.to(tl.float32)
-    _store(out, row, columns, normed, WIDTH)
+    normed = normed.to(residual.dtype)
+    tl.store(out[VALUES] + offsets, normed, mask=inside)
+    if out[CODES] is not None:
+        _store_fp8(out, row, columns, normed, WIDTH)
 
 
 def add_rms_norm(
@@ -90,7 +81,8 @@ def add_rms_norm(
     with_fp8: bool,
 ) -> Activations:
     num_rows, width = residual.shape
-    out, block = _allocate(residual, width, with_fp8), triton.next_power_of_2(width)
+    values, block = residual.new_empty(num_rows, width), triton.next_power_of_2(width)
+    out = _add_room_for_fp8(values) if with_fp8 else Activations(values)
     _add_rms_norm_kernel[(num_rows,)](
         residual,
         tuple(branch or [None]),
@@ -110,7 +102,7 @@ def add_rms_norm(
 @triton.jit
 def _silu_and_multiply_kernel(
     gate_up: tl.tuple,
-    out: tl.tuple,
+    out_ptr: tl.tensor,
     NUM_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -119,22 +111,17 @@ def _silu_and_multiply_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = load_product(gate_up, row, columns, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
     up = load_product(gate_up, row, columns + WIDTH, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
-    _store(out, row, columns, gate * tl.sigmoid(gate) * up, WIDTH)
+    gated = (gate * tl.sigmoid(gate) * up).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + row * WIDTH + columns, gated, mask=columns < WIDTH)
 
 
-def silu_and_multiply(gate_up: Product, with_fp8: bool) -> Activations:
+def silu_and_multiply(gate_up: Product) -> Activations:
     width = gate_up.base.shape[-1] // 2
-    out = _allocate(gate_up.base, width, with_fp8)
-    block = triton.next_power_of_2(width) if with_fp8 else _BLOCK  # a scale needs the whole row
-    _silu_and_multiply_kernel[len(out.values), triton.cdiv(width, block)](
-        tuple(gate_up),
-        tuple(map(portable, out)),
-        NUM_SPLITS=count_splits(gate_up),
-        WIDTH=width,
-        BLOCK=block,
-        num_warps=_count_warps(block) if with_fp8 else 4,
+    out = gate_up.base.new_empty(len(gate_up.base), width)
+    _silu_and_multiply_kernel[len(out), triton.cdiv(width, _BLOCK)](
+        tuple(gate_up), out, NUM_SPLITS=count_splits(gate_up), WIDTH=width, BLOCK=_BLOCK
     )
-    return out
+    return Activations(out)
 
 
 @triton.jit

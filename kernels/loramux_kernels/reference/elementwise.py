@@ -49,7 +49,6 @@ def add_rms_norm(
     return quantize_rows(normed) if with_fp8 else Activations(normed)
 
 
-def silu_and_multiply(gate_up: Product, with_fp8: bool) -> Activations:
+def silu_and_multiply(gate_up: Product) -> Activations:
     gate, up = evaluate(gate_up).chunk(2, dim=1)
-    gated = (functional.silu(gate) * up).to(gate_up.base.dtype)
-    return quantize_rows(gated) if with_fp8 else Activations(gated)
+    return Activations((functional.silu(gate) * up).to(gate_up.base.dtype))

@@ -172,7 +172,7 @@ def _load_kernels(device: torch.device) -> Kernels:
     """Launch one now, so that a machine that cannot build them fails before the weights load."""
     try:
         kernels = select_kernels(device)
-        kernels.silu_and_multiply(Product(torch.zeros(1, 32, device=device)), with_fp8=False)
+        kernels.silu_and_multiply(Product(torch.zeros(1, 32, device=device)))
     except (RuntimeError, OSError, CalledProcessError) as error:
         if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
             raise

@@ -58,7 +58,7 @@ class MixtureOfExperts:
         adapters = adapters and self._regroup(adapters, keys, num_slots)
 
         gate_up = self._gate_up(Activations(x.values[order // num_chosen]), rows, adapters)
-        gated = self._kernels.silu_and_multiply(gate_up, self._down.weight.takes_fp8)
+        gated = self._kernels.silu_and_multiply(gate_up)
         outputs = self._kernels.finish_product(self._down(gated, rows, adapters))
         by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
         return Product(torch.bmm(shares[:, None], by_token.unflatten(0, (-1, num_chosen)))[:, 0])

@@ -15,5 +15,5 @@ class Mlp:
 
     def __call__(self, x: Activations, batch: Batch) -> Product:
         gate_up = self._gate_up(x, batch.adapters)
-        gated = self._kernels.silu_and_multiply(gate_up, self._down.weight.takes_fp8)
+        gated = self._kernels.silu_and_multiply(gate_up)
         return self._down(gated, batch.adapters)

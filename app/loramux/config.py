@@ -78,6 +78,20 @@ UserPath = Annotated[Path, BeforeValidator(_expand_home), AfterValidator(Path.ab
 Listed = Annotated[list[_Item], _empty_if_null([])]
 Named = Annotated[dict[str, _Item], _empty_if_null({})]
 
+ChatFormatName = Literal[
+    "hermes",
+    "qwen_xml",
+    "llama3",
+    "mistral",
+    "mistral_list",
+    "phi",
+    "granite",
+    "gemma",
+    "lfm2",
+    "harmony",
+    "fallback",
+]
+
 _STRICT = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
 
@@ -169,6 +183,9 @@ class Settings(EngineSettings):
     """What a server needs besides: its replicas, its adapters and its users."""
 
     served_name: str | None = Field(None, description="The base model's id; default: `model`")
+    chat_format: ChatFormatName | None = Field(
+        None, description="How the models write tool calls; default: as each chat template shows"
+    )
     replicas: PositiveInt = Field(1, description="Engine replicas, or the fewest when autoscaling")
     max_replicas: PositiveInt | None = Field(None, description="Autoscale up to this many")
     scale_down_delay_s: PositiveFloat = Field(

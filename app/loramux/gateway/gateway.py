@@ -4,6 +4,8 @@ async with gateway.open(tenant, "sql") as model:           # name -> version -> 
     prompt = await gateway.encode(model, "Some text")
     async with gateway.generate(model, Job(prompts=[prompt], params=params)) as generation:
         results = await generation.results()               # or: async for ... in .chunks()
+
+For a conversation, `gateway.chat` takes the place of the last two steps.
 """
 
 import asyncio
@@ -24,11 +26,12 @@ from loramux.config import Settings
 from loramux.errors import DeadlineError, RequestError, TooLargeError
 from loramux.gateway import limits
 from loramux.gateway.admin import Admin
+from loramux.gateway.chat import Chat
 from loramux.gateway.generation import Generation, Job, Model
 from loramux.gateway.grammar_check import GrammarCheck
 from loramux.gateway.tokenizer_cache import TokenizerCache
 from loramux.router.router import Router
-from loramux.text.chat.plan import ChatPlan, plan_chat
+from loramux.text.chat.plan import plan_chat
 from loramux.text.chat.prompt import render_prompt
 from loramux.text.conversation import Conversation
 from loramux.text.sandbox import sandbox
@@ -112,10 +115,8 @@ class Gateway:
             )
         return await asyncio.to_thread(model.tokenizer.encode, prompt, add_special_tokens)
 
-    async def plan_chat(self, model: Model, conversation: Conversation) -> ChatPlan:
-        return await self._render(model, partial(plan_chat, conversation))
-
     async def encode_chat(self, model: Model, conversation: Conversation) -> list[int]:
+        conversation = dataclasses.replace(conversation, chat_format=self.settings.chat_format)
         return await self._encode_rendered(model, partial(render_prompt, conversation))
 
     async def encode_messages(
@@ -141,6 +142,21 @@ class Gateway:
         generation = Generation(model, job, grammar, self._router_client, self._engine, mend)
         async with generation:
             yield generation
+
+    @contextlib.asynccontextmanager
+    async def chat(self, model: Model, conversation: Conversation, job: Job) -> AsyncIterator[Chat]:
+        """As `generate`, for a job whose prompt and grammar follow from the conversation."""
+        conversation = dataclasses.replace(conversation, chat_format=self.settings.chat_format)
+        plan = await self._render(model, partial(plan_chat, conversation))
+        job = dataclasses.replace(
+            job,
+            prompts=[await self.encode(model, plan.prompt, add_special_tokens=False)],
+            params=plan.with_stops(job.params),
+            grammar=plan.grammar,
+            text=plan.keeping_markers(job.text),
+        )
+        async with self.generate(model, job) as generation:
+            yield Chat(plan, generation)
 
     async def _encode_rendered(self, model: Model, render: Callable[[Tokenizer], str]) -> list[int]:
         return await self.encode(model, await self._render(model, render), add_special_tokens=False)

@@ -41,7 +41,7 @@ _log = logging.getLogger(__name__)
 class Job:
     """What one request asks for: `n` sequences for each prompt."""
 
-    prompts: list[list[int]]
+    prompts: list[list[int]] = field(default_factory=list)
     params: SamplingParams
     n: int = 1
     grammar: Grammar | None = None

@@ -21,6 +21,7 @@ from loramux.concurrency.limits import Limits
 from loramux.text.messages import (
     Message,
     append_text,
+    fill_description,
     fill_message,
     fill_tool,
     join_parts,
@@ -108,15 +109,15 @@ def _reads_parts(template: str, messages: list[Message], variables: Variables, r
 
 def _render_fields(template: str, messages: list[Message], variables: Variables) -> str:
     """Optional fields stay absent, unless the template cannot do without them."""
-    try:
-        return _run(template, {**variables, "messages": messages})
-    except jinja2.TemplateError:
-        filled = {**variables, "messages": [fill_message(each) for each in messages]}
-        if isinstance(tools := variables.get("tools"), list):
-            filled["tools"] = [fill_tool(each) for each in tools]
-        if filled == {**variables, "messages": messages}:
-            raise
-        return _run(template, filled)
+    tried = {**variables, "messages": messages}
+    for fill in (fill_tool, fill_description):
+        try:
+            return _run(template, tried)
+        except jinja2.TemplateError:
+            tried["messages"] = [fill_message(each) for each in messages]
+            if isinstance(tools := tried.get("tools"), list):
+                tried["tools"] = [fill(each) for each in tools]
+    return _run(template, tried)
 
 
 def _run(template: str, variables: Variables) -> str:

@@ -30,6 +30,8 @@ class Conversation:
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    chat_format: str | None = None
+    """The name of one, in place of what the template shows."""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @property

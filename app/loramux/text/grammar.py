@@ -8,7 +8,7 @@ compiled once in the sandbox, under limits, before an engine sees it.
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ _TRIAL_WALL_S = 30.0
 _TRIAL_STACK_BYTES = 8 * 2**20  # half of what the engine compiles with
 _LONG_LITERAL = 256
 _TOKEN_ID = re.compile(r"<\[\d+]>")
+_MARKER = re.compile(r"(<[^<>]+>)")
 _LARGE_COUNT = re.compile(r"\{\d{3}")
 # With free whitespace a weak model can write spaces until the context is full.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -79,12 +80,19 @@ class Rules:
     def either(self, expressions: Iterable[str]) -> str:
         return self._define("rule", " | ".join(expressions))
 
+    def recursive(self, expressions: Callable[[str], Iterable[str]]) -> str:
+        """As `either`, of what the function makes of the result's own name."""
+        name, index = self.either([]), len(self._rules) - 1
+        self._rules[index] += " | ".join(expressions(name))
+        return name
+
     def terminal(self, expression: str) -> str:
         return self._define("TEXT", expression)
 
     def marker(self, text: str) -> str:
-        """The marker's own token, if it has one, which llguidance never takes for text."""
-        return self._token(text) or literal(text)
+        """Text with markers, each as its own token if it has one: llguidance tells them apart."""
+        pieces = [self._token(each) or literal(each) for each in split_markers(text)]
+        return f"({' '.join(pieces)})" if pieces else ""
 
     def up_to(self, marker: str, text: str = "/(?s:.*)/") -> str:
         """Text that ends with its first `marker`, as one token or spelled out."""
@@ -106,6 +114,11 @@ class Rules:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def split_markers(text: str) -> list[str]:
+    """The pieces that may each be a special token, and the text between them."""
+    return [piece for piece in _MARKER.split(text) if piece]
 
 
 def for_schema(schema: Schema) -> Grammar:

@@ -14,6 +14,8 @@ Message = dict[str, Any]
 NO_PARAMETERS = {"type": "object", "properties": {}}
 """The schema of a tool that does not give one."""
 
+SYSTEM_ROLES = ("system", "developer")
+
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -75,6 +77,10 @@ def fill_message(message: Message) -> Message:
 
 def fill_tool(tool: Any) -> Any:
     return _fill(tool, {}, {"parameters": NO_PARAMETERS})
+
+
+def fill_description(tool: Any) -> Any:
+    return _fill(tool, {}, {"description": ""})
 
 
 def _fill(item: Any, defaults: Message, function_defaults: Message) -> Any:

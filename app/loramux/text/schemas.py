@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 Schema = Mapping[str, Any]
 
@@ -21,6 +21,7 @@ _DEFINITIONS = ("$defs", "definitions")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", *_DEFINITIONS)
 _SCHEMA_OR_LIST = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _MAX_HOPS = 16
+_PLAIN_TEXT = re.compile(r"[\w .-]{1,128}")
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 _FORMATS_OF_ANY_STRING = ("path", "file-path", "directory-path", "password", "binary")
@@ -86,9 +87,40 @@ def json_type(value: object) -> str | None:
     return _TYPES.get(type(value))
 
 
+def is_only_of_type(schema: object, name: str) -> bool:
+    return _says_only(schema, "type") and schema.get("type") == name
+
+
 def is_any_string(schema: object) -> bool:
-    is_string = isinstance(schema, dict) and schema.get("type") == "string"
-    return is_string and isinstance(schema, dict) and schema.keys() <= {"type", *_ANNOTATIONS}
+    return is_only_of_type(schema, "string")
+
+
+def plain_choices(schema: Schema) -> list[str]:
+    """The values of an enum of short strings that no notation needs to escape, or else none."""
+    choices = schema.get("enum", [schema.get("const")])
+    is_enum = _says_only(schema, "type", "enum") or _says_only(schema, "type", "const")
+    if not (is_enum and schema.get("type", "string") == "string" and isinstance(choices, list)):
+        return []
+    is_plain = all(isinstance(each, str) and _PLAIN_TEXT.fullmatch(each) for each in choices)
+    return choices if is_plain else []
+
+
+def plain_items(schema: Schema) -> Schema | None:
+    """The items' schema, if this is a list with no other rule."""
+    items = schema.get("items")
+    is_plain = _says_only(schema, "type", "items") and schema.get("type") == "array"
+    return items if is_plain and isinstance(items, dict) else None
+
+
+def alternatives(schema: Schema) -> list[Schema]:
+    """The branches of a schema that is only a union, or else none."""
+    branches, types = schema.get("anyOf"), schema.get("type")
+    if _says_only(schema, "type") and isinstance(types, list):
+        return [{"type": each} for each in types]
+    is_union = _says_only(schema, "anyOf") and isinstance(branches, list)
+    return (
+        list(branches) if branches and is_union and all(type(x) is dict for x in branches) else []
+    )
 
 
 def allowed_types(schema: object, root: Schema) -> frozenset[str]:
@@ -130,6 +162,10 @@ def flat_properties(schema: Schema) -> dict[str, Schema] | None:
         name: definitions | each if '"$ref"' in json.dumps(each) else each
         for name, each in properties.items()
     }
+
+
+def _says_only(schema: object, *keywords: str) -> TypeGuard[Schema]:
+    return isinstance(schema, dict) and schema.keys() <= {*keywords, *_ANNOTATIONS}
 
 
 def _resolve(schema: object, root: Schema) -> Schema:

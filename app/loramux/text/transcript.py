@@ -4,8 +4,8 @@ Each token goes through `detokenizer.py`, which waits for whole characters, and 
 which holds back what may begin a stop string. So text can lag behind its tokens.
 """
 
+import bisect
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -68,6 +68,7 @@ class Transcript:
             self._stops = StopStrings(params.stop, hidden, options.keep_stop_string)
         self._logprobs: list[TokenLogprobs] = []
         self._num_released = 0  # characters from the detokenizer
+        self._piece_starts = [0]
         self._text_length = 0
         self._num_taken_tokens = 0
         self._num_taken_pieces = 0
@@ -97,6 +98,7 @@ class Transcript:
             text = "".join(shown)
         self.finish_reason = "stop" if self.met_stop_string else output.finish_reason
         self.pieces.append(text)
+        self._piece_starts.append(self._piece_starts[-1] + len(text))
         if self._options.with_offsets:
             self._place_tokens(shown)
 
@@ -111,11 +113,9 @@ class Transcript:
         """Everything so far."""
         return self._part(slice(None), 0)
 
-    def count_tokens_in(self, num_characters: int) -> int:
-        """How many tokens it took to write that many characters of the text."""
-        starts = itertools.accumulate(map(len, self.pieces), initial=0)
-        before = itertools.takewhile(lambda start: start < num_characters, starts)
-        return min(sum(1 for _ in before), len(self.token_ids))
+    def count_tokens_before(self, position: int) -> int:
+        """How many tokens it took to write the text up to that character."""
+        return min(bisect.bisect_left(self._piece_starts, position), len(self.token_ids))
 
     def _decode(self, output: Output) -> str:
         detokenizer, token_id, text = self._detokenizer, output.token_id, ""

@@ -8,14 +8,16 @@ from pathlib import Path
 import tokenizers
 
 from loramux.text.chat.events import Call, join_events
-from loramux.text.chat.formats import FORMATS
-from loramux.text.chat.formats.fallback import FALLBACK
+from loramux.text.chat.formats import FORMATS_BY_NAME
 from loramux.text.chat.thinking import THOUGHT_MARKERS
+from loramux.text.grammar import split_markers
 from loramux.text.tokenizer import Tokenizer
 from loramux.text.vocabulary import Vocabulary
 
-ALL_FORMATS = {each.name: each for each in (*FORMATS, FALLBACK)}
-MARKERS = sorted(THOUGHT_MARKERS.union(*(each.markers for each in ALL_FORMATS.values())) - {""})
+ALL_FORMATS = FORMATS_BY_NAME
+HARMONY_MARKERS = ALL_FORMATS["harmony"].layout().markers
+OF_CALLS = [marker for each in ALL_FORMATS.values() for marker in (*each.markers, each.handover)]
+MARKERS = sorted({*THOUGHT_MARKERS, *HARMONY_MARKERS, *OF_CALLS} - {""})
 
 PROPERTIES = {
     "port": {"type": "string"},
@@ -50,7 +52,8 @@ def byte_vocabulary(with_markers):
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["</s>", *(MARKERS if with_markers else [])])
+    markers = [split_markers(each)[0] for each in MARKERS] if with_markers else []
+    backend.add_special_tokens(["</s>", *markers])
     return Vocabulary(backend)
 
 

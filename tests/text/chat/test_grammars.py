@@ -22,7 +22,6 @@ from tests.text.chat.samples import (
     CALLS,
     TOOLS,
     byte_vocabulary,
-    parsed,
     read,
     real_template,
     tokenizer_with,
@@ -37,9 +36,14 @@ TEMPLATES = {
     "mistral_list": OLDER_MISTRAL,
     "phi": real_template("phi4_mini"),
     "granite": "{{ tools }} Answer with <|tool_call|>. {{ messages }}",
+    "gemma": real_template("gemma4"),
+    "lfm2": real_template("lfm2_2_5"),
+    "harmony": real_template("gptoss"),
     "fallback": real_template("phi3"),
 }
 DOCUMENT = {"type": "object", "properties": {"name": {"type": "integer"}}, "required": ["name"]}
+FINAL = "<|channel|>final<|message|>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm {<|end|><|start|>assistant"
 BAD_CALL = Call("tide", '{"port": "Oban", "days": "many"}')
 
 every_format = pytest.mark.parametrize("name", ALL_FORMATS)
@@ -75,12 +79,16 @@ def plan(template, with_markers=False, **options):
 def test_calls_are_held_to_their_schemas_in_the_models_own_format(name, with_markers):
     def check(texts, **options):
         held = plan(TEMPLATES[name], with_markers, tools=TOOLS, **options).grammar
-        assert {text: allows(held, text, with_markers) for text in texts} == texts
+        header = FINAL if name == "harmony" else ""
+        sent = {text: text if text.startswith("<|") else header + text for text in texts}
+        assert {text: allows(held, sent[text], with_markers) for text in texts} == texts
 
     chat_format = ALL_FORMATS[name]
     both, wait, bad = map(chat_format.write_calls, (CALLS, CALLS[1:], [BAD_CALL]))
-    check({both: True, bad: False, "No.": False}, tool_choice="required")
     check({both: False, wait: True}, tool_choice="required", parallel_tool_calls=False)
+    if name == "harmony":  # its first call ends the reply
+        both = chat_format.write_calls(CALLS[:1])
+    check({both: True, bad: False, "No.": False}, tool_choice="required")
     check({both: False, wait: True, "No.": True}, allowed_tools=frozenset(["wait"]))
     check({both: True, bad: False, "No [1] {}.": True}, strict_tools=frozenset(["tide"]))
     check({both: True, bad: True}, strict_tools=frozenset(["wait"]))
@@ -102,6 +110,9 @@ def test_calls_are_held_to_their_schemas_in_the_models_own_format(name, with_mar
         ("deepseek_r1_distill_v2", None, ["", "<think>Hm {</think>\n\n"]),
         ("mistral_medium_3_5", "high", ["", "[THINK]Hm[/THINK]"]),
         ("qwen2_5", None, [""]),
+        ("gemma4", "high", ["", "<|channel>thought\nHm {\n<channel|>"]),
+        ("gemma4_v10", None, [""]),
+        ("gptoss", None, [FINAL, ANALYSIS + FINAL]),
     ],
 )
 def test_a_schema_starts_after_the_thinking(name, effort, allowed, with_markers):
@@ -172,16 +183,47 @@ class Short(pydantic.BaseModel, extra="forbid"):
     calm: bool = True
 
 
-@pytest.mark.parametrize("schema", [Short.model_json_schema(), {"enum": [{"a": 1}, {"b": "2"}]}])
-def test_whatever_the_xml_grammar_allows_is_read_as_valid_arguments(schema):
+NESTED = {
+    "type": "object",
+    "properties": {
+        "b": {"type": "array", "items": {"type": ["boolean", "null"]}},
+        "A": {"type": "object", "properties": {"c": {"enum": ["x", "y"], "pattern": "x"}}},
+        "d": {"anyOf": [{"type": "string"}, {"const": 1}]},
+    },
+    "required": ["b"],
+}
+
+
+@either_vocabulary
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma", "lfm2", "harmony"])
+@pytest.mark.parametrize(
+    "schema",
+    [Short.model_json_schema(), {"enum": [{"a": 1}, {"b": "2"}]}, NESTED, {}],
+    ids=["flat", "not_flat", "nested", "any"],
+)
+def test_whatever_a_grammar_allows_is_read_as_valid_arguments(name, schema, with_markers):
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    planned, choose = plan(TEMPLATES["qwen_xml"], **options), random.Random(0).choice
-    for _ in range(20):
-        matcher, token_ids = start(planned.grammar), []
+    planned, rng = plan(TEMPLATES[name], with_markers, **options), random.Random(0)
+    vocabulary, first = byte_vocabulary(with_markers), start(planned.grammar, with_markers)
+    endings = [
+        "</parameter>",
+        '<|"|>',
+        "<|end|>",
+        "</think>",
+        "<channel|>",
+        "\n</function>",
+        *">\n:='\"})]",
+    ]
+    endings = [vocabulary.backend.encode(each).ids for each in endings]
+    for _ in range(6):
+        matcher, token_ids = first.deep_copy(), []
         while not matcher.is_stopped():
-            token_ids.append(choose([i for i, on in enumerate(matcher.compute_logit_bias()) if on]))
-            matcher.consume_token(token_ids[-1])
-        reply = read(planned.new_reader(), byte_vocabulary(False).decode(token_ids))
-        ((_, arguments),) = parsed(reply.calls)
-        jsonschema.validate(arguments, schema)
+            allowed = [[i] for i, on in enumerate(matcher.compute_logit_bias()) if on]
+            ways_out = [each for each in endings if matcher.validate_tokens(each) == len(each)]
+            chosen = rng.choice(ways_out if ways_out and rng.random() < 0.3 else allowed)
+            matcher.consume_tokens(chosen)
+            token_ids += chosen
+        reply = read(planned.new_reader(), vocabulary.decode(token_ids))
+        assert len(reply.calls) == 1, reply
+        jsonschema.validate(json.loads(reply.calls[0].arguments), schema)

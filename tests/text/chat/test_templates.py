@@ -1,24 +1,39 @@
 """Real chat templates: their format is found, and they drop nothing that a request sends."""
 
 import json
+from typing import get_args
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from loramux.config import ChatFormatName
 from loramux.errors import RequestError
+from loramux.sampling import SamplingParams
 from loramux.text.chat.plan import plan_chat
 from loramux.text.chat.prompt import render_prompt
 from loramux.text.conversation import EFFORTS, Conversation
-from tests.text.chat.samples import CALLS, TOOLS, parsed, read, real_template, tokenizer_with
+from tests.text.chat.samples import (
+    ALL_FORMATS,
+    CALLS,
+    TOOLS,
+    parsed,
+    read,
+    real_template,
+    tokenizer_with,
+)
 
 WRITING_CALLS = {
     "hermes": "qwen2_5 qwen3 qwen3_instruct_2507 qwen3_thinking_2507",
     "qwen_xml": "qwen3_coder qwen3_coder_v2 qwen3_5_think qwen3_8 nemotron_3_nano",
     "llama3": "llama3_1 llama3_2",
     "mistral": "mistral_medium_3_5",
+    "gemma": "gemma4 gemma4_v5 gemma4_v10",
+    "lfm2": "lfm2_v2 lfm2_2_5 lfm2_2_5_v3 lfm2_2_5_v4",
+    "harmony": "gptoss",
 }
 WRITING_NONE = {
     "phi": "phi4_mini",
+    "lfm2": "lfm2 lfm2_v3",
     "fallback": "phi3 phi4 llama3 mistral mistral_v2 gemma3 qwen2 smollm2 deepseek_r1_distill",
 }
 ASK = {"role": "user", "content": "When is high water?"}
@@ -63,8 +78,9 @@ def test_the_format_is_found_and_all_that_is_sent_reaches_the_prompt(name, forma
 
 @pytest.mark.parametrize(("name", "format_name"), rows(WRITING_CALLS))
 def test_a_history_renders_as_in_transformers_and_its_calls_parse_back(name, format_name):
-    template, calls = real_template(name), CALLS[:1] if format_name == "llama3" else CALLS
-    messages = history(calls, reasoning_content="Tables know.")
+    template = real_template(name)
+    calls = CALLS[:1] if format_name in ("llama3", "harmony") else CALLS
+    messages = history(calls, reasoning_content="Tables know.", thinking="Tables know.")
     (expected,), _ = render_jinja_template(
         [messages],
         tools=TOOLS,
@@ -76,13 +92,14 @@ def test_a_history_renders_as_in_transformers_and_its_calls_parse_back(name, for
     assert prompt(template, messages, tools=TOOLS) == expected
 
     plan = plan_chat(Conversation(messages=[ASK], tools=TOOLS), tokenizer_with(template))
-    assert expected.startswith(plan.prompt)
-    reply = read(plan.new_reader(), expected.removeprefix(plan.prompt))
+    start = plan.prompt.removesuffix("<|channel>thought\n<channel|>")  # not in earlier turns
+    assert expected.startswith(start)
+    reply = read(plan.new_reader(), expected.removeprefix(start))
     assert parsed(reply.calls) == parsed(calls)
     assert reply.reasoning == ("Tables know." if "Tables know." in expected else "")
 
 
-@pytest.mark.parametrize("name", ["gemma4", "gptoss", "lfm2_2_5", "glm4moe", "olmo3_instruct"])
+@pytest.mark.parametrize("name", ["glm4moe", "olmo3_instruct"])
 def test_a_format_that_is_not_read_is_refused_unless_the_call_is_forced(name):
     tokenizer = tokenizer_with(real_template(name))
     with pytest.raises(RequestError, match="none of these formats"):
@@ -121,6 +138,9 @@ def test_what_a_template_drops_from_this_chat_alone_is_refused():
         ("qwen3_8", "low", {"reasoning_effort": "low"}),
         ("qwen3_8", "minimal", {"reasoning_effort": "low"}),
         ("mistral_medium_3_5", "low", {"reasoning_effort": "high"}),
+        ("gemma4", "low", {"enable_thinking": True}),
+        ("gptoss", "none", {"reasoning_effort": "low"}),
+        ("gptoss", "max", {"reasoning_effort": "high"}),
     ],
 )
 def test_reasoning_effort_sets_the_templates_own_switch(name, effort, variables):
@@ -129,3 +149,37 @@ def test_reasoning_effort_sets_the_templates_own_switch(name, effort, variables)
     assert switched == prompt(template, [ASK], template_variables=variables)
     assert switched != prompt(template, [ASK])
     assert all(prompt(template, [ASK], reasoning_effort=each) for each in EFFORTS)
+
+
+def test_gpt_oss_gets_text_and_reasoning_beside_a_call_and_a_tool_without_a_description():
+    messages = history(CALLS[1:], content="Looking.", reasoning_content="Tables know.")
+    tools = [{"type": "function", "function": {"name": "wait"}}]
+    text = prompt(real_template("gptoss"), messages, tools=tools)
+    assert all(each in text for each in ("type wait", "Looking.", "Tables know.", "result0"))
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "gemma3", "mistral_v2", "qwen3"])
+def test_every_system_message_reaches_the_prompt_in_its_place(name):
+    roles = ["system", "developer", "user", "assistant", "system", "user", "system"]
+    messages = [{"role": role, "content": f"Text{index}"} for index, role in enumerate(roles)]
+    text = prompt(real_template(name), messages)
+    places = [text.index(each["content"]) for each in messages]
+    assert places == sorted(places)
+    assert name != "qwen3" or text.count("<|im_start|>system") == 4  # it can show them as they are
+
+
+def test_a_format_can_be_set_in_place_of_the_one_found():
+    assert set(get_args(ChatFormatName)) == set(ALL_FORMATS)
+    conversation = Conversation(messages=[ASK], tools=TOOLS, chat_format="hermes")
+    plan = plan_chat(conversation, tokenizer_with(real_template("phi3")))
+    assert "<tool_call>" in plan.prompt
+    assert read(plan.new_reader(), ALL_FORMATS["hermes"].write_calls(CALLS)).calls == CALLS
+
+
+@pytest.mark.parametrize(
+    ("name", "token"), [("gemma4", "<|tool_response>"), ("gptoss", "<|call|>")]
+)
+def test_a_model_stops_where_it_hands_over_to_its_tools(name, token):
+    tokenizer = tokenizer_with(real_template(name), with_markers=True)
+    plan = plan_chat(Conversation(messages=[ASK], tools=TOOLS), tokenizer)
+    assert list(plan.with_stops(SamplingParams()).stop_token_ids) == tokenizer.encode(token)

@@ -12,7 +12,7 @@ from loramux.api.body import Body, Items, Reference, StopStrings, check_count
 from loramux.gateway import limits
 from loramux.gateway.generation import Job
 from loramux.sampling import MAX_LOGPROBS, SamplingParams
-from loramux.text.grammar import Grammar, Schema
+from loramux.text.grammar import Schema
 from loramux.text.transcript import TextOptions
 
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -95,28 +95,17 @@ class GenerationBody(Body):
         given = self.response_format.json_schema
         return given.content if given else {"type": "object"}
 
-    @property
-    def text_options(self) -> TextOptions:
-        return TextOptions(
-            skip_special_tokens=self.skip_special_tokens,
-            keep_stop_string=self.include_stop_str_in_output,
-        )
-
-    def job(
-        self,
-        prompts: list[list[int]],
-        params: SamplingParams,
-        grammar: Grammar | None,
-        text: TextOptions,
-    ) -> Job:
+    def job(self, params: SamplingParams) -> Job:
+        """All of it but the prompts and the grammar."""
         return Job(
-            prompts=prompts,
             params=params,
             n=self.n,
-            grammar=grammar,
             cache_salt=self.cache_salt,
             deadline_s=self.deadline_s,
-            text=text,
+            text=TextOptions(
+                skip_special_tokens=self.skip_special_tokens,
+                keep_stop_string=self.include_stop_str_in_output,
+            ),
         )
 
     def sampling_params(self, **overrides: int | None) -> SamplingParams:

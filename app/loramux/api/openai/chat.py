@@ -22,19 +22,12 @@ async def create_chat_completion(call: Call) -> Response:
 
 
 async def _chat(call: Caller, body: ChatBody) -> AsyncGenerator[bytes]:
-    conversation, params, text = body.conversation(), body.chat_params(), body.text_options
-    async with call.open(body.model, body.deadline_s) as model:
-        plan = await call.gateway.plan_chat(model, conversation)
-        prompt = await call.gateway.encode(model, plan.prompt, add_special_tokens=False)
-        job = body.job([prompt], params, plan.grammar, plan.keeping_markers(text))
-        async with call.gateway.generate(model, job) as generation:
-            writers = [
-                MessageWriter(model.tokenizer, body, prompt, plan.new_reader(), transcript)
-                for transcript in generation.transcripts
-            ]
-
-            def count_reasoning() -> int:
-                return sum(writer.count_reasoning_tokens() for writer in writers)
-
-            async for part in write_reply(call, body, generation, _KIND, writers, count_reasoning):
-                yield part
+    conversation, job = body.conversation(), body.job(body.chat_params())
+    async with (
+        call.open(body.model, body.deadline_s) as model,
+        call.gateway.chat(model, conversation, job) as chat,
+    ):
+        writers = [MessageWriter(body, chat, index) for index in range(body.n)]
+        count_reasoning = chat.count_reasoning_tokens
+        async for part in write_reply(call, body, chat.generation, _KIND, writers, count_reasoning):
+            yield part

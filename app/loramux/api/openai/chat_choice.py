@@ -4,34 +4,25 @@ from typing import Any
 
 from loramux.api.openai import logprobs
 from loramux.api.openai.chat_body import ChatBody
+from loramux.gateway.chat import Chat
 from loramux.results import Completion
 from loramux.text.chat.events import Arguments, CallStart, Event, join_events, new_call_id
-from loramux.text.chat.reader import ReplyReader
-from loramux.text.tokenizer import Tokenizer
-from loramux.text.transcript import Transcript
 
 
 class MessageWriter:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        body: ChatBody,
-        prompt: list[int],
-        reader: ReplyReader,
-        transcript: Transcript,
-    ) -> None:
-        self._tokenizer, self._body, self._prompt = tokenizer, body, prompt
-        self._reader, self._transcript = reader, transcript
+    def __init__(self, body: ChatBody, chat: Chat, index: int) -> None:
+        self._body, self._chat, self._index = body, chat, index
+        self._tokenizer = chat.generation.model.tokenizer
         self._is_first = True
         self._num_started_calls = 0
 
     def __call__(self, completion: Completion) -> dict[str, Any]:
         reason: str | None = completion.finish_reason
-        message = self._write_message(self._reader.feed(completion.text, last=reason is not None))
+        message = self._write_message(self._chat.read(self._index, completion))
         if self._is_first:
             message.update(role="assistant", refusal=None)
             self._is_first = False
-        if reason == "stop" and self._reader.num_calls:
+        if reason and self._chat.ending(self._index) == "calls":
             reason = "tool_calls"
         choice: dict[str, Any] = {
             "delta" if self._body.stream else "message": message,
@@ -42,12 +33,9 @@ class MessageWriter:
             choice["logprobs"] = logprobs.for_chat(self._tokenizer, completion)
         if completion.prompt_logprobs:
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                self._tokenizer, self._prompt, completion.prompt_logprobs
+                self._tokenizer, self._chat.prompt, completion.prompt_logprobs
             )
         return choice
-
-    def count_reasoning_tokens(self) -> int:
-        return self._transcript.count_tokens_in(self._reader.thinking_length)
 
     def _write_message(self, events: list[Event]) -> dict[str, Any]:
         reply = join_events(events)

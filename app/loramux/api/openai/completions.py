@@ -77,7 +77,8 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
         if body.prompt_logprobs not in (None, body.logprobs):
             raise RequestError("With echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
         params = body.sampling_params(prompt_logprobs=body.logprobs)
-    text = dataclasses.replace(body.text_options, with_offsets=body.logprobs is not None)
+    job = body.job(params)
+    text = dataclasses.replace(job.text, with_offsets=body.logprobs is not None)
     schema = body.response_schema
     async with call.open(body.model, body.deadline_s) as model:
         # One by one: a large batch neither takes every thread, nor goes on past a bad prompt.
@@ -87,7 +88,8 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
             model.check_fits(token_ids)
             prompts.append(_Prompt(given if isinstance(given, str) else None, token_ids))
         constraint = None if schema is None else grammar.for_schema(schema)
-        job = body.job([prompt.token_ids for prompt in prompts], params, constraint, text)
+        encoded = [prompt.token_ids for prompt in prompts]
+        job = dataclasses.replace(job, prompts=encoded, grammar=constraint, text=text)
         async with call.gateway.generate(model, job) as generation:
             writers = [
                 _TextWriter(model.tokenizer, body, prompts[index // body.n], transcript)

@@ -1,4 +1,4 @@
-"""Earlier calls and their results, recast where a template would drop them or refuse them.
+"""Calls, results and system messages, recast where a template would drop them or refuse them.
 
 A history that the template can show is left as it is.
 """
@@ -12,7 +12,7 @@ from loramux.text.chat.events import Call
 from loramux.text.chat.formats.fallback import FALLBACK
 from loramux.text.chat.formats.interface import ChatFormat
 from loramux.text.chat.traits import Traits
-from loramux.text.messages import Message, append_text, whole_text
+from loramux.text.messages import SYSTEM_ROLES, Message, append_text, whole_text
 
 
 def fit_history(messages: list[Message], traits: Traits) -> list[Message]:
@@ -31,6 +31,25 @@ def fit_history(messages: list[Message], traits: Traits) -> list[Message]:
         if not traits.shows_several_calls:
             messages = list(_one_call_a_turn(messages))
     return messages if shows_results else _results_from_the_user(messages)
+
+
+def fit_system_messages(messages: list[Message], traits: Traits) -> list[Message]:
+    """Those at the start become one. A later one becomes the user's text."""
+    if not traits.takes_one_system_message:
+        return messages
+    recast: list[Message] = []
+    follows_system = False
+    for message in messages:
+        is_system, last_role = message["role"] in SYSTEM_ROLES, recast[-1]["role"] if recast else ""
+        if is_system and last_role not in ("", *SYSTEM_ROLES):
+            message = message | {"role": "user"}
+        is_same_turn = last_role == message["role"] or (is_system and last_role in SYSTEM_ROLES)
+        if is_same_turn and (is_system or follows_system):
+            recast[-1] = append_text(recast[-1], "\n\n" + whole_text(message))
+        else:
+            recast.append(message)
+        follows_system = is_system
+    return recast
 
 
 def _has_text_and_calls(message: Message) -> bool:
@@ -70,8 +89,8 @@ def _with_short_ids(message: Message) -> Message:
 def _text_before_calls(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
         if _has_text_and_calls(message):
-            yield _without(message, "tool_calls")
-            yield {"role": message["role"], "tool_calls": message["tool_calls"]}
+            yield {"role": message["role"], "content": message["content"]}
+            yield _without(message, "content")  # the reasoning stays with the calls
         else:
             yield message
 

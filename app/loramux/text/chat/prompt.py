@@ -1,5 +1,6 @@
 """A conversation's prompt. What the request sends reaches it, or the request is refused."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Sequence
@@ -7,11 +8,18 @@ from typing import Any
 
 from loramux.errors import RequestError
 from loramux.text.chat.events import Call
+from loramux.text.chat.formats import FORMATS_BY_NAME
 from loramux.text.chat.formats.fallback import FALLBACK
-from loramux.text.chat.history import fit_history
+from loramux.text.chat.history import fit_history, fit_system_messages
 from loramux.text.chat.traits import Traits, find_traits
 from loramux.text.conversation import EFFORTS, Conversation
-from loramux.text.messages import Message, fill_tool, tools_in_system_message, whole_text
+from loramux.text.messages import (
+    SYSTEM_ROLES,
+    Message,
+    fill_tool,
+    tools_in_system_message,
+    whole_text,
+)
 from loramux.text.tokenizer import Tokenizer
 
 
@@ -19,7 +27,10 @@ def traits_for(conversation: Conversation, tokenizer: Tokenizer) -> Traits:
     """Those of the template that it uses. The first call for a template renders 20 samples."""
     template = tokenizer.choose_template(with_tools=bool(conversation.shown_tools))
     special_tokens = tuple((name, str(text)) for name, text in tokenizer.special_tokens.items())
-    return find_traits(template, special_tokens, tokenizer.trusted_templates)
+    traits = find_traits(template, special_tokens, tokenizer.trusted_templates)
+    if conversation.chat_format:
+        return dataclasses.replace(traits, chat_format=FORMATS_BY_NAME[conversation.chat_format])
+    return traits
 
 
 def render_prompt(conversation: Conversation, tokenizer: Tokenizer) -> str:
@@ -38,6 +49,8 @@ def render_prompt(conversation: Conversation, tokenizer: Tokenizer) -> str:
         messages = [_developer_as_system(message) for message in messages]
     if any("tool_calls" in each or each["role"] == "tool" for each in messages):
         messages = fit_history(messages, traits_for(conversation, tokenizer))
+    if any(each["role"] in SYSTEM_ROLES for each in messages[1:]):
+        messages = fit_system_messages(messages, traits_for(conversation, tokenizer))
     if tools:
         traits = traits_for(conversation, tokenizer)
         variables["tools"] = tools
@@ -55,8 +68,8 @@ def _switch_thinking(effort: str, traits: Traits) -> dict[str, Any]:
     """Every switch that templates have, since each ignores the others'."""
     is_on = effort != "none"
     switches: dict[str, Any] = {"enable_thinking": is_on, "thinking": is_on}
-    levels = [each for each in reversed(traits.efforts) if (each != "none") == is_on]
-    if levels:  # the nearest that it takes, and of two the higher
+    if levels := [each for each in reversed(traits.efforts) if each != "none" or not is_on]:
+        # The nearest that it takes, and of two the higher.
         wanted = EFFORTS.index(effort)
         switches["reasoning_effort"] = min(levels, key=lambda x: abs(EFFORTS.index(x) - wanted))
     return switches

@@ -20,6 +20,8 @@ Reading = Generator[Event | None, None, _Result]
 Emit = Callable[[str], Event]
 
 SPACE = re.compile(r"\s*")
+NAME = re.compile(r"[\w.-]*")
+"""Of a tool."""
 _INSIDE_STRING = re.compile(r'[^"\\]+|\\.|"', re.DOTALL)
 _OUTSIDE_STRING = re.compile(r'[\s\w.,:+-]+|["{}\[\]]')
 

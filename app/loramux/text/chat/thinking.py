@@ -8,7 +8,11 @@ class Thought(NamedTuple):
     closer: str
 
 
-THOUGHTS = (Thought("<think>", "</think>"), Thought("[THINK]", "[/THINK]"))
+THOUGHTS = (
+    Thought("<think>", "</think>"),
+    Thought("[THINK]", "[/THINK]"),  # Mistral
+    Thought("<|channel>thought", "<channel|>"),  # Gemma 4
+)
 THOUGHT_MARKERS = frozenset(marker for thought in THOUGHTS for marker in thought)
 
 

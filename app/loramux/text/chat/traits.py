@@ -27,6 +27,8 @@ _TOOLS = [
     {"type": "function", "function": {"name": "f", "description": _TOOL, "parameters": _PARAMETERS}}
 ]
 _ASK = {"role": "user", "content": "Question"}
+_ANSWER = {"role": "assistant", "content": "Answer"}
+_USUAL_EFFORTS = ("low", "medium", "high")
 _SAY = {"role": "assistant", "content": _TEXT}
 
 
@@ -41,10 +43,12 @@ class Traits:
     shows_text_before_calls: bool
     """As a message of its own, which makes two of the assistant's in a row."""
     shows_results: bool
+    takes_one_system_message: bool
+    """It shows one at the start, and drops or refuses any other."""
     takes_any_call_id: bool
     thought: Thought | None
     efforts: tuple[str, ...]
-    """The values of `reasoning_effort` that it does not refuse."""
+    """The values of `reasoning_effort` that it takes."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,7 +71,7 @@ def _probe(template: str, special_tokens: SpecialTokens) -> Traits:
             return ""
 
     def render_turn(*messages: Message) -> str:
-        return render(_ASK, *messages, _SAY | {"content": "Answer"}, _ASK, tools=_TOOLS)
+        return render(_ASK, *messages, _ANSWER, _ASK, tools=_TOOLS)
 
     by_variable = render(_ASK, tools=_TOOLS)
     by_message = render(*tools_in_system_message([_ASK], _TOOLS))
@@ -81,6 +85,9 @@ def _probe(template: str, special_tokens: SpecialTokens) -> Traits:
     shows_calls = _VALUE in with_call
     with_two = render_turn(both, result, other_result)
 
+    system = _SAY | {"role": "system"}
+    with_later_system = render(_ASK, _ANSWER, system, _ASK)
+
     thinking = {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}
     about_thinking = [
         render(_ASK, _SAY | thinking, add_generation_prompt=False),
@@ -93,6 +100,10 @@ def _probe(template: str, special_tokens: SpecialTokens) -> Traits:
         is_removed = _TEXT in earlier and _THOUGHT not in earlier
         return is_removed or any(thought.opener in each for each in about_thinking)
 
+    # gpt-oss's template prints whatever it is given, and its model knows three levels.
+    prints_effort = _VALUE in render(_ASK, reasoning_effort=_VALUE)
+    efforts = _USUAL_EFFORTS if prints_effort else EFFORTS
+
     # A sign may lie in a branch that no sample takes, so the template's own text has the last word.
     chat_format = recognise_format(by_variable + by_message + with_call)
     chat_format = chat_format or recognise_format(template)
@@ -104,9 +115,10 @@ def _probe(template: str, special_tokens: SpecialTokens) -> Traits:
         shows_text_with_calls=_TEXT in render_turn(calling | _SAY, result),
         shows_text_before_calls=_TEXT in render_turn(_SAY, calling, result),
         shows_results=_RESULT in (with_call if shows_calls else render_turn(_SAY, result)),
+        takes_one_system_message=_TEXT in render(system, _ASK) and _TEXT not in with_later_system,
         takes_any_call_id=not shows_calls or bool(render_turn(*_exchange("call_1", _VALUE))),
         thought=next(filter(knows, THOUGHTS), None),
-        efforts=tuple(each for each in EFFORTS if render(_ASK, reasoning_effort=each)),
+        efforts=tuple(each for each in efforts if render(_ASK, reasoning_effort=each)),
     )
 
 

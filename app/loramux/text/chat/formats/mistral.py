@@ -4,29 +4,27 @@ Older:  [TOOL_CALLS][{"name": "tide", "arguments": {"port": "Oban"}}]
 Newer:  [TOOL_CALLS]tide[ARGS]{"port": "Oban"}
 """
 
-import re
 from collections.abc import Sequence
 
 from loramux.text.chat.events import Arguments, Call, CallEnd, CallStart
 from loramux.text.chat.formats.interface import Tools
 from loramux.text.chat.formats.json_calls import JsonCalls, read_call_objects
-from loramux.text.chat.scanner import SPACE, MalformedError, Reading, Scanner
+from loramux.text.chat.scanner import NAME, SPACE, MalformedError, Reading, Scanner
 from loramux.text.grammar import Rules, literal
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_NAME = re.compile(r"[\w.-]*")
 
 
 class _Listed(JsonCalls):
     def read_calls(self, text: Scanner, tools: Tools) -> Reading[None]:
         yield from text.expect(_CALLS)
         yield from text.span(SPACE)
-        name = yield from text.span(_NAME)
+        name = yield from text.span(NAME)
         if not name:
             yield from read_call_objects(text)
             return
         if (yield from text.accept(_ID)):
-            yield from text.span(_NAME)
+            yield from text.span(NAME)
         yield from text.accept(_ARGUMENTS)
         yield from text.span(SPACE)
         if (yield from text.peek()) != "{":

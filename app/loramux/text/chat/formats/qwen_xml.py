@@ -19,11 +19,17 @@ from collections.abc import Sequence
 
 from loramux.text.chat.events import Arguments, Call, CallEnd, CallStart
 from loramux.text.chat.formats.hermes import HERMES
-from loramux.text.chat.formats.interface import ChatFormat, Tools
+from loramux.text.chat.formats.interface import ANY_ARGUMENTS, ChatFormat, Tools
 from loramux.text.chat.formats.json_calls import read_call_objects
 from loramux.text.chat.scanner import MalformedError, Reading, Scanner, parse_json
 from loramux.text.grammar import Rules, Schema, literal
-from loramux.text.schemas import allowed_types, flat_properties, is_any_string, json_type
+from loramux.text.schemas import (
+    allowed_types,
+    flat_properties,
+    is_any_string,
+    json_type,
+    plain_choices,
+)
 
 _NAME = re.compile(r"[^<>\n]*")
 _END_OF_VALUE = "</parameter>"
@@ -85,10 +91,21 @@ def _read_function(text: Scanner, tools: Tools) -> Reading[None]:
             yield Arguments('"')
         else:
             written = yield from text.until(ends)
+            while (
+                schema and _ends_in_json_string(written) and (yield from text.sees(_END_OF_VALUE))
+            ):
+                yield from text.accept(_END_OF_VALUE)
+                written += _END_OF_VALUE + (yield from text.until(ends))
             yield Arguments(_as_json(written, allowed_types(schema, tools[name])))
         yield from text.expect(_END_OF_VALUE)
     yield Arguments("}")
     yield CallEnd()
+
+
+def _ends_in_json_string(written: str) -> bool:
+    """Whether a value in JSON, as a grammar has it written, goes on past an end marker."""
+    num_quotes = re.sub(r"\\.", "", written).count('"')
+    return written.startswith(("{", "[", '"')) and "\n" not in written and num_quotes % 2 == 1
 
 
 def _as_json(written: str, types: frozenset[str]) -> str:
@@ -110,7 +127,7 @@ def _function_rule(rules: Rules, name: str, tools: Tools) -> str:
     schema = tools[name]
     properties = flat_properties(schema)
     if properties is None or not all(map(_NAME.fullmatch, properties or ())):
-        if schema != {"type": "object"}:
+        if schema != ANY_ARGUMENTS:
             return HERMES.object_rule(rules, name, tools)
         start, key = literal("\n<parameter="), r"/[^<>\n]+>\n/"
         parameters = [f"({start} {key} {rules.up_to(_END_OF_VALUE)})*"]
@@ -125,16 +142,11 @@ def _function_rule(rules: Rules, name: str, tools: Tools) -> str:
 
 def _parameter_rule(rules: Rules, key: str, schema: Schema) -> str:
     start, end = literal(f"\n<parameter={key}>\n"), "\n" + _END_OF_VALUE
-    choices = schema.get("enum")
     if is_any_string(schema):
         return f"({start} {rules.up_to(_END_OF_VALUE)})"
-    if isinstance(choices, list) and choices and all(map(_needs_no_quotes, choices)):
+    if choices := plain_choices(schema):
         return f"({start} {rules.either(literal(each + end) for each in choices)})"
     return f"({start} {rules.schema(schema)} {literal(end)})"
-
-
-def _needs_no_quotes(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(r"[\w .-]+", value) is not None
 
 
 def _dump(value: object) -> str:

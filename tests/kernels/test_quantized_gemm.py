@@ -37,7 +37,14 @@ def test_weights_dequantise_and_multiply_at_sizes_that_fill_no_block(kernels, dt
     check_linear(kernels, layout, dtype, (3, 80, 208))
 
 
-@pytest.mark.parametrize("num_rows", [1, 17, 40, 70, 200, 300, 1500])
+@each_dtype
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout.startswith("int4")])
+def test_one_row_meets_int4_weights(dtype, layout):
+    for num_outputs, num_inputs in (16, 208), (8, 4096 + 256), (10, 128):
+        check_linear(gpu, layout, dtype, (1, num_outputs, num_inputs))
+
+
+@pytest.mark.parametrize("num_rows", [2, 17, 40, 70, 200, 300, 1500])
 def test_every_tiling_and_the_scratch_copy_agree(num_rows):
     check_linear(gpu, "int4_whole_rows", torch.float16, (num_rows, 48, 512))
 

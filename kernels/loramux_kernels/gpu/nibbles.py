@@ -1,12 +1,12 @@
-"""PTX that turns two bytes of 4-bit codes into four 16-bit floats.
+"""PTX that turns 4-bit codes into floats.
 
 A 4-bit product has about four instructions for each weight before arithmetic, not memory, sets its
 speed. Triton's own code for masks, shifts and casts takes more, since it handles a byte at a time.
 `prmt a, b, s` does most of the work here: it builds a word from the eight bytes of a and b, chosen
 by the four nibbles of s.
 
-In both programs $2 holds the two bytes, which is as many as a thread has side by side in a tensor
-core's operand. $0 gets their lower nibbles' values, and $1 the upper ones'.
+In a `decoder`, $2 holds two bytes, which is as many as a thread has side by side in a tensor core's
+operand. $0 gets their lower nibbles' values in 16 bits, and $1 the upper ones'.
 """
 
 import functools
@@ -51,3 +51,17 @@ def _look_up(table: tuple[float, ...], dtype: torch.dtype) -> list[str]:
             f"prmt.b32 {register}, c, d, b",
         ]
     return [*lines, "prmt.b32 $0, low, high, 0x6240", "prmt.b32 $1, low, high, 0x7351"]
+
+
+def _write_float32_decoder() -> str:
+    """As a float32, 16 + code has the bytes 0x41, 0x80 | code << 3, 0 and 0."""
+    lines = ["shl.b32 low, $8, 3", "shr.u32 high, $8, 1"]
+    for half, word in enumerate(("low", "high")):
+        lines.append(f"lop3.b32 {word}, {word}, 0x78787878, 0x80808080, {_AND_THEN_OR}")
+        lines += [f"prmt.b32 ${4 * half + i}, {word}, 0x41000000, 0x7{i}44" for i in range(4)]
+    return "{ .reg .b32 low, high; " + "; ".join(lines) + "; }"
+
+
+FLOAT32_OFFSET = 16.0
+TO_FLOAT32 = _write_float32_decoder()
+"""From the four bytes of $8 to `code + FLOAT32_OFFSET`: lower nibbles in $0 to $3, then upper."""

@@ -1,8 +1,9 @@
 """GEMM on quantised weights, for a dense layer and for experts.
 
     weights            activations   rows       runs as
-    FP8, a scale a row  FP8          any        cuBLAS, with the scales left to the next kernel
-    FP8 in blocks       FP8          any        Triton, rescaling its sums after each block
+    FP8, a scale a row  FP8          over 16    cuBLAS, with the scales left to the next kernel
+    any other FP8       FP8          any        Triton, rescaling its sums after each block
+    int4                16 bits      one        `quantized_gemv.py`
     any                 16 bits      few        Triton, decoding weights in registers; split-K
     any                 16 bits      many       the weight written out in 16 bits, then cuBLAS
 
@@ -33,6 +34,7 @@ from loramux_kernels.gpu.dequantize import (
     load_inputs,
 )
 from loramux_kernels.gpu.fp8 import from_fp8, portable
+from loramux_kernels.gpu.quantized_gemv import quantized_gemv, suits_gemv
 from loramux_kernels.operands import (
     FP8_HEADROOM,
     NIBBLE_BLOCK,
@@ -72,6 +74,8 @@ _FP8_BLOCKS = {
     64: _Tiling(64, 64, 4, 4, 190),
     2**31: _Tiling(128, 128, 8, 3, 90),
 }
+_MOST_ROWS_BEATING_CUBLAS = 16  # by 0.1 ms over those layers
+_FP8_BY_ROW = _FP8_BLOCKS | {_MOST_ROWS_BEATING_CUBLAS: _Tiling(16, 64, 4, 5, 128)}
 _FLOAT32 = _Tiling(16, 32, 4, 1, 8)  # for tests; anything larger runs out of shared memory
 _MOST_SPLITS = 8
 
@@ -242,12 +246,14 @@ def _quantized_grouped_gemm_kernel(
 
 def quantized_linear(x: Activations, weight: QuantizedWeight) -> Product:
     num_rows, dtype = len(x.values), x.values.dtype
-    if x.codes is not None and _suits_cublas(weight):
+    if x.codes is not None and num_rows > _MOST_ROWS_BEATING_CUBLAS and _suits_cublas(weight):
         root = _inverse_root_of_headroom(x.codes.device)
         base = torch._scaled_mm(
             x.codes, weight.codes.T, root, root, out_dtype=dtype, use_fast_accum=True
         )
         return Product(base, row_scales=x.scales, column_scales=weight.row_scales)
+    if suits_gemv(x.values, weight):
+        return Product(quantized_gemv(x.values, weight))
     tilings = _list_tilings(x, weight)
     tiling = next((each for most_rows, each in tilings.items() if num_rows <= most_rows), None)
     if tiling is None:
@@ -307,7 +313,7 @@ def quantized_grouped_gemm(x: Activations, weights: QuantizedWeight, tiles: Tile
 
 def _list_tilings(x: Activations, weight: QuantizedWeight) -> dict[int, _Tiling]:
     if x.codes is not None:
-        return _FP8_BLOCKS
+        return _FP8_BY_ROW if weight.scales is None else _FP8_BLOCKS
     card = find_card(weight.codes.device)
     has_room = card is None or card.shared_bytes >= _TALL_BYTES
     # Several scales within one product's depth send the weights through shared memory too.

@@ -12,6 +12,8 @@ A rank-16 shrink has too few outputs to fill a GPU, so it is split-K: each progr
 of the input, and the expand adds the splits as it reads them.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -24,11 +26,22 @@ from loramux_kernels.tiles import LoraTiles
 
 RANK_BLOCK = tl.constexpr(columns.RANK_BLOCK)
 
-# Tuned on an H100, on an 8B Llama's step with 64 tokens and 64 rank-16 adapters. Splits of 8 lines
-# beat splits of 4 by 0.1 ms. Other counts of warps, stages and registers were within 0.2 ms.
-_LINES_PER_SPLIT = 8
-_SHRINK_STAGES, _EXPAND_STAGES = 5, 4
-_FLOAT32_STAGES = 2  # or shared memory runs out
+
+class _Tuning(NamedTuple):
+    lines_per_split: int
+    shrink_stages: int
+    expand_stages: int
+
+
+def _choose_tuning(num_rows: int, dtype: torch.dtype) -> _Tuning:
+    """Measured on an H100, in an 8B Llama's steps with rank-16 adapters."""
+    if dtype == torch.float32:
+        return _Tuning(8, 2, 2)  # or shared memory runs out
+    if num_rows <= 2:
+        return _Tuning(2, 3, 3)  # only latency counts, and short splits save 0.1 ms
+    if num_rows <= 64:
+        return _Tuning(8, 5, 4)  # splits of 8 lines beat splits of 4 by 0.1 ms
+    return _Tuning(8, 4, 3)  # leaves the base product more room: 0.5% of the throughput
 
 
 def lora_tile_rows(num_rows: int) -> int:
@@ -149,7 +162,8 @@ def lora_shrink(
 ) -> Tensor:
     num_rows, width = x.shape
     lines_per_row = adapters.lines_per_row(width)
-    lines_per_split = min(_LINES_PER_SPLIT, lines_per_row, adapters.lines_per_page)
+    tuning = _choose_tuning(num_rows, x.dtype)
+    lines_per_split = min(tuning.lines_per_split, lines_per_row, adapters.lines_per_page)
     num_splits = triton.cdiv(lines_per_row, lines_per_split)
     a_output = x.new_empty(
         num_splits, num_rows, num_slices, tiles.max_lora_rank, dtype=torch.float32
@@ -173,7 +187,7 @@ def lora_shrink(
         LINES_PER_PAGE=adapters.lines_per_page,
         LINES_PER_SPLIT=lines_per_split,
         BLOCK_ROWS=tiles.shrink.max_rows,
-        num_stages=_SHRINK_STAGES if x.element_size() == 2 else _FLOAT32_STAGES,
+        num_stages=tuning.shrink_stages,
     )
     return a_output
 
@@ -320,6 +334,6 @@ def lora_expand(
         LINES_PER_PAGE=adapters.lines_per_page,
         BLOCK_ROWS=tiles.expand.max_rows,
         GROUP_LINES=group_lines,
-        num_stages=_EXPAND_STAGES if delta.element_size() == 2 else _FLOAT32_STAGES,
+        num_stages=_choose_tuning(num_rows, delta.dtype).expand_stages,
     )
     return delta

@@ -229,9 +229,10 @@ def _capture(
 
 def _compile_outside_graphs(parts: Parts, model: Decoder, adapters: AdapterPages) -> None:
     """Run each form of the embedding, the head and the draw once, so that none compiles later."""
-    tables = TableBatch(adapters.adapter_batch(np.zeros(1, np.int32)), edits=[])
-    token_ids = torch.zeros(1, dtype=torch.int32, device=parts.device)
-    model.head(model.embedding(token_ids, tables), tables)
+    for num_rows in (128, 16, 1):  # the LoRA kernels have a tuning for each
+        tables = TableBatch(adapters.adapter_batch(np.zeros(num_rows, np.int32)), edits=[])
+        token_ids = torch.zeros(num_rows, dtype=torch.int32, device=parts.device)
+        model.head(model.embedding(token_ids, tables), tables)
     options = torch.zeros(1, 4, device=parts.device)
     for dtype in (parts.dtype, torch.float32):
         for vocab_size in (16, 17):  # Triton treats multiples of 16 apart

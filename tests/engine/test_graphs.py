@@ -39,12 +39,17 @@ def test_graphs_equal_eager_while_the_mix_changes(base):
 
 
 @pytest.mark.gpu
-def test_the_same_batch_gives_the_same_bits_and_nothing_compiles_meanwhile(monkeypatch):
+@pytest.mark.parametrize(
+    "settings",
+    [{}, dict(quantization="nf4"), dict(quantization="fp8", kv_cache_dtype="fp8")],
+    ids=str,
+)
+def test_the_same_batch_gives_the_same_bits_and_nothing_compiles_meanwhile(settings, monkeypatch):
     import triton
 
     zoo = cached_zoo()
     adapters = {entry.name: entry.adapter for entry in zoo.matching("llama")}
-    with small_llm(zoo.base("llama"), dtype="bfloat16", prefix_cache=False) as llm:
+    with small_llm(zoo.base("llama"), dtype="bfloat16", prefix_cache=False, **settings) as llm:
         compiled = []
         hook = "jit_cache_hook"
         monkeypatch.setattr(

@@ -45,7 +45,12 @@ CASES = {
     "16-bit": Case(LLAMA_8B, {}, ("W", "L", "C")),
     "fp8": Case(LLAMA_8B, {"quantization": "fp8"}, ("W", "L", "C")),
     "int4": Case(LLAMA_8B | {"quantization_config": _INT4}, {}, ("W",)),
-    "70b": Case(LLAMA_70B | {"quantization_config": _INT4}, {}, ("128 of W",), num_adapters=16),
+    "70b": Case(
+        LLAMA_70B | {"quantization_config": _INT4},
+        {"max_batch_tokens": 1024},
+        ("128 of W",),
+        num_adapters=16,
+    ),
 }
 
 
@@ -95,14 +100,14 @@ def main(report: Report, name: str, with_vllm: bool) -> None:
     for count in (1, 2, 3, 8) if name != "70b" else ():
         generate([job._replace(output_len=3) for job in draw_jobs("L", len(names), -count)[:count]])
 
+    for size in DECODE_BATCHES:
+        if size <= len(names):
+            report[f"decode ms, batch {size}"] = decode_step_ms(generate, names[:size])
     for kind in case.traffic:
         jobs, counts_prompts = draw_jobs(kind, len(names)), TRAFFIC[kind].counts_prompts
         num_tokens = sum(len(job.prompt) if counts_prompts else job.output_len for job in jobs)
         unit = "prompt tokens/s" if counts_prompts else "output tokens/s"
         report[f"{kind}, {unit}"] = round(num_tokens / timed(generate, jobs)[0])
-    for size in DECODE_BATCHES:
-        if size <= len(names):
-            report[f"decode ms, batch {size}"] = decode_step_ms(generate, names[:size])
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class Peer:
             max_num_seqs=256,
             enable_prefix_caching=False,
             kv_cache_memory_bytes=KV_BYTES,
-            gpu_memory_utilization=0.6,  # with the KV size given, only a check at start-up
+            gpu_memory_utilization=0.1,  # with the KV size given, only a check at start-up
             compilation_config={"cudagraph_capture_sizes": CAPTURE_SIZES},
             **(lora if num_slots else {}),
         )

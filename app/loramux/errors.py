@@ -40,6 +40,12 @@ class RequestError(LoramuxError, ValueError):
     code = "invalid_request"
 
 
+class ContextLengthError(RequestError):
+    """The prompt and the output do not fit in the context. Clients match on the wording."""
+
+    code = "context_length_exceeded"
+
+
 class AdapterError(LoramuxError):
     """An adapter cannot be found, read or served exactly."""
 

@@ -132,7 +132,7 @@ class Ingress:
         adapter: str | None,
         sampling: dict[str, Any],
     ) -> AsyncIterator[Generation]:
-        from loramux.gateway.generation import Job
+        from loramux.gateway.job import Job
 
         gateway, params = self._gateway, SamplingParams(**sampling)
         async with gateway.open(DEFAULT_TENANT, adapter) as model:

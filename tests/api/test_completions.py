@@ -154,7 +154,7 @@ def test_a_disconnect_frees_the_request(server, stream, steps):
         ({"prompt": [300]}, 400, "300"),
         ({"prompt": [-1]}, 400, "-1"),
         ({"prompt": [2**70], "model": "rank_3"}, 400, str(2**70)),
-        ({"prompt": [1] * 600}, 400, "600 tokens"),
+        ({"prompt": [1] * 600}, 400, "600 in the messages"),
         ({"prompt": "x" * 100_000}, 400, "100000 characters"),
         ({"prompt": ["a"] * 100, "n": 100}, 400, str(limits.MAX_SEQUENCES)),
         ({"max_tokens": 600}, 400, "context length"),

@@ -7,8 +7,7 @@ import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from loramux.engine.messages import Output
-from tests.api.echo_engine import END, EchoEngine
+from tests.api.scripted import ScriptedEngine, saying
 from tests.api.server import Server
 from tests.api.test_chat import HELLO, SCHEMA, chat
 
@@ -19,18 +18,6 @@ TOOLS = [
 ORDER = '{"name": "order", "arguments": {"size": "é"}}'
 WAIT = '{"name": "wait", "arguments": {}}'
 BOTH = [("order", {"size": "é"}), ("wait", {})]
-
-
-class ScriptedEngine(EchoEngine):
-    """Answers every request with the tokens in `script`."""
-
-    script = ()
-
-    def _answer(self, request):
-        limit = request.params.max_tokens
-        for count, token_id in enumerate([*self.script, END], 1):
-            reason = "stop" if token_id == END else "length" if count == limit else None
-            yield Output(request.id, token_id, reason)
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +37,6 @@ def scripted(zoo, tmp_path_factory):
     dirs = [folder / "adapters"]
     with Server(zoo.base("llama"), folder / "state", ScriptedEngine, adapter_dirs=dirs) as server:
         yield server
-
-
-def saying(server, text):
-    """The client of a server whose models will answer `text`."""
-    ScriptedEngine.script = server.tokenizer.encode(text, add_special_tokens=False)
-    return server.client
 
 
 def read_reply(client, stream, **options):
@@ -137,7 +118,7 @@ def test_a_template_that_knows_no_tools_still_shows_them_and_earlier_calls(serve
 def test_a_call_with_cut_off_arguments_is_content_and_may_come_back_in_a_history(scripted):
     text = f"<tool_call>{ORDER}"
     client, options = saying(scripted, text), {"model": "hermes", "tools": TOOLS}
-    limit = len(ScriptedEngine.script) - 1
+    limit = len(ScriptedEngine.scripts[0]) - 1
     assert read_reply(client, False, max_tokens=limit, **options) == (text[:-1], [], "length")
 
     chunks = [each.choices[0] for each in chat(client, stream=True, max_tokens=limit, **options)]

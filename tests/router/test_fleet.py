@@ -10,7 +10,7 @@ import pytest
 
 from loramux import SamplingParams
 from loramux.adapters.store.store import AdapterStore
-from loramux.gateway.generation import Job
+from loramux.gateway.job import Job
 from tests.api.checks import answers_like, complete
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server, read_metrics, wait_for

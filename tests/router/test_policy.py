@@ -108,6 +108,16 @@ def test_a_flood_holds_another_adapter_up_for_one_turn_only():
     assert "other" in [each.version for each in drain(policy, running, 65)]
 
 
+def test_a_lower_priority_goes_first_within_its_tenant_only():
+    policy = fleet(1, max_sequences=1)
+    running = deque(send(policy, None, 9))
+    for version, priority in zip("abc", (1, -2, -1), strict=True):
+        send(policy, version, priority=priority)
+    send(policy, "d", tenant="other", priority=5)
+    order = [each.version for each in drain(policy, running, len(policy.queue))]
+    assert order[:3] == ["d", "b", "c"] and order[-1] == "a"
+
+
 def test_an_adapters_requests_leave_together():
     policy = fleet(1, max_sequences=4)
     running = deque(send(policy, None, 5))

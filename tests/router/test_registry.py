@@ -13,7 +13,7 @@ from loramux import SamplingParams
 from loramux.adapters.sources.tensors import TensorSource
 from loramux.config import DEFAULT_TENANT
 from loramux.gateway import tokenizer_cache
-from loramux.gateway.generation import Job
+from loramux.gateway.job import Job
 from tests.api.checks import complete
 from tests.api.server import Server, wait_for
 

@@ -1,7 +1,6 @@
 """The way in: who is calling, and the body, read within its limit."""
 
 import asyncio
-import uuid
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from starlette.types import Message
 from loramux.errors import ForbiddenError, RequestError, TooLargeError, explain
 from loramux.gateway import limits
 from loramux.gateway.gateway import Gateway
-from loramux.gateway.generation import Model
+from loramux.gateway.job import Model
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -31,10 +30,10 @@ class Caller:
     tenant: str
 
     def open(
-        self, model: str | None, deadline_s: float | None = None
+        self, model: str | None, deadline_s: float | None = None, request_id: str | None = None
     ) -> AbstractAsyncContextManager[Model]:
         # Ray Serve gives every request this header, logs it, and returns it with the response.
-        request_id = self.request.headers.get("x-request-id") or uuid.uuid4().hex
+        request_id = self.request.headers.get("x-request-id") or request_id
         return self.gateway.open(self.tenant, model, request_id, deadline_s)
 
     def require_admin(self) -> None:

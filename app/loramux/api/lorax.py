@@ -13,7 +13,8 @@ from loramux.api.caller import Call, Caller, takes
 from loramux.api.replies import GeneratedResponse, event
 from loramux.api.scored_tokens import Scored, scored_tokens, token_text
 from loramux.errors import LoramuxError
-from loramux.gateway.generation import Generation, Job, Model
+from loramux.gateway.generation import Generation
+from loramux.gateway.job import Job, Model
 from loramux.results import TokenLogprobs
 from loramux.sampling import SamplingParams
 from loramux.text import grammar

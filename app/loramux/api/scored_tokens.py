@@ -18,8 +18,10 @@ def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
     return vocabulary.token_bytes(token_id) if vocabulary else b"token_id:%d" % token_id
 
 
-def token_text(tokenizer: Tokenizer, token_id: int) -> str:
+def token_text(tokenizer: Tokenizer, token_id: int, as_id: bool = False) -> str:
     """Part of a character is spelled out, as OpenAI does, so that no two tokens look alike."""
+    if as_id:
+        return f"token_id:{token_id}"
     content = token_bytes(tokenizer, token_id)
     try:
         return content.decode()

@@ -1,6 +1,7 @@
 """`POST /tokenize` and `/detokenize`, as in vLLM."""
 
 import asyncio
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Response
@@ -8,7 +9,8 @@ from pydantic import Field, StrictInt
 
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Call, takes
-from loramux.api.openai.chat_body import Message, TemplateFields
+from loramux.api.openai.chat_body import TemplateFields
+from loramux.api.openai.chat_messages import Message
 from loramux.api.replies import json_response
 from loramux.errors import RequestError
 from loramux.gateway import limits
@@ -34,12 +36,11 @@ async def tokenize(call: Call) -> Response:
     body = await call.read(TokenizeBody)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Give either `prompt` or `messages`")
-    if body.messages and body.add_special_tokens:
-        raise RequestError("The chat template adds the special tokens", "add_special_tokens")
     async with call.open(body.model) as model:
         backend = model.tokenizer.require_vocabulary().backend
         if body.prompt is None:
-            tokens = await call.gateway.encode_chat(model, body.conversation())
+            chat = replace(body.conversation(), add_special_tokens=bool(body.add_special_tokens))
+            tokens = await call.gateway.encode_chat(model, chat)
         else:
             add_special_tokens = body.add_special_tokens is not False
             tokens = await call.gateway.encode(model, body.prompt, add_special_tokens)

@@ -12,7 +12,7 @@ from loramux.adapters.sources.source import Source
 from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
-from loramux.errors import UnknownAdapterError, naming_adapter
+from loramux.errors import AdapterError, ForbiddenError, UnknownAdapterError, naming_adapter
 from loramux.router.listing import AdapterInfo
 from loramux.router.router import Router
 
@@ -79,6 +79,16 @@ class Admin:
                 self._on_demand[key] = self._tasks.spawn(self._parse_and_add(tenant, name, source))
                 self._on_demand[key].add_done_callback(lambda _: self._on_demand.pop(key))
             await asyncio.shield(self._on_demand[key])
+
+    async def add_from_hub(self, tenant: str, hub_id: str) -> bool:
+        """Load a repository under its own id. False if this tenant may not name it as a source."""
+        try:
+            await self.add_if_unknown(tenant, hub_id, f"hf://{hub_id}")
+        except ForbiddenError:
+            return False
+        except AdapterError as error:  # to its caller this is still a model that does not exist
+            raise UnknownAdapterError(error.message, "model") from None
+        return True
 
     async def _parse_and_add(self, tenant: str, name: str, source: str) -> AdapterInfo:
         return await self.add(tenant, name, await self.parse_source(tenant, source))

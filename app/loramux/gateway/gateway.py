@@ -20,15 +20,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 from loramux.adapters.registry.mender import mending
+from loramux.adapters.sources.parse import is_hub_id
 from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
-from loramux.errors import DeadlineError, RequestError, TooLargeError
+from loramux.errors import DeadlineError, RequestError, UnknownAdapterError
 from loramux.gateway import limits
 from loramux.gateway.admin import Admin
 from loramux.gateway.chat import Chat
-from loramux.gateway.generation import Generation, Job, Model
+from loramux.gateway.generation import Generation
 from loramux.gateway.grammar_check import GrammarCheck
+from loramux.gateway.job import Job, Model, within_limit
 from loramux.gateway.tokenizer_cache import TokenizerCache
 from loramux.router.router import Router
 from loramux.text.chat.plan import plan_chat
@@ -37,6 +39,7 @@ from loramux.text.conversation import Conversation
 from loramux.text.sandbox import sandbox
 from loramux.text.tokenizer import Tokenizer
 from loramux.transport.engine_client import Connect, EngineClient
+from loramux.transport.messages import Lease
 from loramux.transport.router_client import RouterClient
 
 MAX_PARALLEL_RENDERS = 4
@@ -61,7 +64,7 @@ class Gateway:
         self.router = router
         self._tasks = Tasks()
         self.admin = Admin(settings, store, router, self._tasks)
-        self._max_model_len = settings.max_model_len or max_positions
+        self.max_model_len = settings.max_model_len or max_positions
         self.connect = connect
         if tokenizer.vocabulary:
             tokenizer.vocabulary.prepare_token_bytes()
@@ -89,14 +92,14 @@ class Gateway:
         async with contextlib.AsyncExitStack() as held:
             try:
                 async with asyncio.timeout(deadline_s):
-                    lease = await held.enter_async_context(self._router_client.lease(tenant, model))
+                    lease = await self._lease(held, tenant, model or None)
                     tokenizer = await mending(
                         self.router.mend, lambda: self._tokenizers.get(lease.adapter)
                     )
             except TimeoutError:
                 message = f"The model was not ready within the deadline of {deadline_s} s"
                 raise DeadlineError(message, "deadline_s") from None
-            max_model_len = lease.max_model_len or self._max_model_len
+            max_model_len = lease.max_model_len or self.max_model_len
             yield Model(lease, tokenizer, max_model_len, request_id or uuid.uuid4().hex, arrived_at)
 
     async def encode(
@@ -108,22 +111,20 @@ class Gateway:
             except TypeError:
                 raise RequestError("A prompt is text or a list of token ids", "prompt") from None
         if len(prompt) > model.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN:
-            raise RequestError(
-                f"A prompt of {len(prompt)} characters is too long for a context of "
-                f"{model.max_model_len} tokens",
-                "prompt",
-            )
+            raise model.too_long(f"a prompt of {len(prompt)} characters is too long", "prompt")
         return await asyncio.to_thread(model.tokenizer.encode, prompt, add_special_tokens)
 
     async def encode_chat(self, model: Model, conversation: Conversation) -> list[int]:
         conversation = dataclasses.replace(conversation, chat_format=self.settings.chat_format)
-        return await self._encode_rendered(model, partial(render_prompt, conversation))
+        prompt = await self._render(model, partial(render_prompt, conversation))
+        return await self.encode(model, prompt, conversation.add_special_tokens)
 
     async def encode_messages(
         self, model: Model, messages: Sequence[Mapping[str, Any]]
     ) -> list[int]:
         """Messages that go to the chat template as they are, as in `LLM.chat`."""
-        return await self._encode_rendered(model, lambda tokenizer: tokenizer.render_chat(messages))
+        prompt = await self._render(model, lambda tokenizer: tokenizer.render_chat(messages))
+        return await self.encode(model, prompt, add_special_tokens=False)
 
     @contextlib.asynccontextmanager
     async def generate(self, model: Model, job: Job) -> AsyncIterator[Generation]:
@@ -135,8 +136,8 @@ class Gateway:
                 "min_tokens",
             )
         for prompt in job.prompts:
-            model.check_fits(prompt)
-        job = _within_limit(job, model)
+            model.check_fits(prompt, job.params)
+        job = within_limit(job, model)
         grammar = await self._grammars.write(job.grammar) if job.grammar else None
         mend = self.router.mend
         generation = Generation(model, job, grammar, self._router_client, self._engine, mend)
@@ -148,9 +149,10 @@ class Gateway:
         """As `generate`, for a job whose prompt and grammar follow from the conversation."""
         conversation = dataclasses.replace(conversation, chat_format=self.settings.chat_format)
         plan = await self._render(model, partial(plan_chat, conversation))
+        prompt = await self.encode(model, plan.prompt, conversation.add_special_tokens)
         job = dataclasses.replace(
             job,
-            prompts=[await self.encode(model, plan.prompt, add_special_tokens=False)],
+            prompts=[job.truncate(prompt, model.max_model_len)],
             params=plan.with_stops(job.params),
             grammar=plan.grammar,
             text=plan.keeping_markers(job.text),
@@ -158,8 +160,20 @@ class Gateway:
         async with self.generate(model, job) as generation:
             yield Chat(plan, generation)
 
-    async def _encode_rendered(self, model: Model, render: Callable[[Tokenizer], str]) -> list[int]:
-        return await self.encode(model, await self._render(model, render), add_special_tokens=False)
+    async def _lease(
+        self, held: contextlib.AsyncExitStack, tenant: str, model: str | None
+    ) -> Lease:
+        """As in LoRAX, an unknown name may be a hub id: the base's, or an adapter's to load."""
+        try:
+            return await held.enter_async_context(self._router_client.lease(tenant, model))
+        except UnknownAdapterError:
+            if model is None or "@" in model or not is_hub_id(model):
+                raise
+            if model == self.settings.model:
+                model = None
+            elif not await self.admin.add_from_hub(tenant, model):
+                raise
+        return await held.enter_async_context(self._router_client.lease(tenant, model))
 
     async def _render(self, model: Model, render: Callable[[Tokenizer], _Rendered]) -> _Rendered:
         threads = None if model.tokenizer.trusted_templates else self._renderers
@@ -177,22 +191,3 @@ class Gateway:
         finally:
             del self._engines[replica]
         await self.router.suspend(replica)  # even if no request was on it, /health must know
-
-
-def _within_limit(job: Job, model: Model) -> Job:
-    """Refuse a job that could pass `MAX_TOKENS`. One without `max_tokens` ends there instead."""
-    params = job.params
-    prompt_cost = job.n * sum(map(len, job.prompts)) * (1 + (params.prompt_logprobs or 0))
-    step_cost = job.n * len(job.prompts) * (1 + (params.logprobs or 0))
-    allowed = (limits.MAX_TOKENS - prompt_cost) // step_cost
-    room = model.max_model_len - min(map(len, job.prompts))
-    wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
-    if min(wanted, room) > allowed:  # past the room, the engine has the better message
-        raise TooLargeError(
-            f"The request could take {prompt_cost + step_cost * min(wanted, room)} tokens, "
-            f"counting every sequence and each alternative in logprobs, and the limit is "
-            f"{limits.MAX_TOKENS}. Split it, or lower n, max_tokens or the logprobs"
-        )
-    if params.max_tokens is None and allowed < room:
-        return dataclasses.replace(job, params=params.model_copy(update={"max_tokens": allowed}))
-    return job

@@ -9,20 +9,17 @@ import secrets
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Self
 
 from loramux.adapters.registry.mender import Mend, mending
 from loramux.engine.messages import Output, Request
-from loramux.errors import DeadlineError, RequestError, UnavailableError
+from loramux.errors import DeadlineError, UnavailableError
+from loramux.gateway.job import Job, Model
 from loramux.results import Completion
-from loramux.sampling import SamplingParams
-from loramux.text.grammar import Grammar
-from loramux.text.tokenizer import Tokenizer
-from loramux.text.transcript import TextOptions, Transcript
+from loramux.text.transcript import Transcript
 from loramux.transport.engine_client import EngineClient, ReplicaLostError
-from loramux.transport.messages import Lease, Ticket, Usage
+from loramux.transport.messages import Ticket, Usage
 from loramux.transport.router_client import RouterClient
 
 MAX_DEATHS = 3
@@ -37,52 +34,12 @@ SHORTEST_ROUTED_PREFIX = 256
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """What one request asks for: `n` sequences for each prompt."""
-
-    prompts: list[list[int]] = field(default_factory=list)
-    params: SamplingParams
-    n: int = 1
-    grammar: Grammar | None = None
-    cache_salt: str = ""
-    deadline_s: float | None = None
-    """Seconds from the request's arrival within which each first token must come."""
-    text: TextOptions = field(default_factory=TextOptions)
-
-
 class TokenCounts(NamedTuple):
     """What a request is charged for. A prompt counts once, however many sequences continue it."""
 
     prompt: int
     cached: int
     completion: int
-
-
-@dataclass(frozen=True)
-class Model:
-    """The base or one adapter version, held for one request."""
-
-    lease: Lease
-    tokenizer: Tokenizer
-    max_model_len: int
-    request_id: str
-    arrived_at: float
-
-    @property
-    def version(self) -> str | None:
-        return self.lease.adapter.version if self.lease.adapter else None
-
-    def check_fits(self, prompt: list[int]) -> None:
-        """The engine would say so too, but only after the queue."""
-        if not prompt:
-            raise RequestError("The prompt is empty", "prompt")
-        if len(prompt) > self.max_model_len:
-            raise RequestError(
-                f"The prompt has {len(prompt)} tokens, and the context holds "
-                f"{self.max_model_len} (max_model_len)",
-                "prompt",
-            )
 
 
 class Generation:
@@ -211,7 +168,7 @@ class Generation:
         # request might never get all of its sequences in.
         admitted = bool(index or attempt)
         pays_prompt = index % self.job.n == 0 and index // self.job.n not in self._charged_prompts
-        ticket, usage = _ticket(request, left_s, admitted, pays_prompt), Usage()
+        ticket, usage = _ticket(request, self.job.priority, left_s, admitted, pays_prompt), Usage()
         async with self._router.grant(ticket, usage) as replica:
             try:
                 await self._engine(replica).generate(request, receive)
@@ -244,7 +201,7 @@ class Generation:
 
 
 def _ticket(
-    request: Request, deadline_s: float | None, admitted: bool, pays_prompt: bool
+    request: Request, priority: int, deadline_s: float | None, admitted: bool, pays_prompt: bool
 ) -> Ticket:
     """What the router needs to queue and place a sequence. It never sees the tokens."""
     prompt, max_tokens = request.prompt_token_ids, request.params.max_tokens
@@ -266,4 +223,5 @@ def _ticket(
         prefix_keys=tuple(prefix_keys),
         deadline_s=deadline_s,
         admitted=admitted,
+        priority=priority,
     )

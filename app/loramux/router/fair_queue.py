@@ -1,13 +1,14 @@
 """Weighted fair queueing of the sequences that wait for room on a replica.
 
 Each waiting sequence is a ticket. The tenant that has had the fewest tokens for its weight goes
-first; within a tenant the adapters take turns; within an adapter the oldest ticket goes first.
+first; within a tenant the lowest priority; within that the adapters take turns; within an adapter
+the oldest ticket goes first.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from loramux.transport.messages import Ticket
 
@@ -27,7 +28,8 @@ class _AdapterTickets:
 @dataclass
 class _Tenant:
     weight: float
-    groups: OrderedDict[str | None, _AdapterTickets] = field(default_factory=OrderedDict)
+    groups: dict[int, OrderedDict[str | None, _AdapterTickets]] = field(default_factory=dict)
+    """By priority, and then by version."""
     num_tickets: int = 0
     service: float = 0.0
     """Tokens received, divided by the weight. The tenant with the least goes next."""
@@ -61,7 +63,8 @@ class FairQueue:
             # would shut them all out until it had caught up.
             tenant.service = max(tenant.service, self._last_service)
             self._waiting[ticket.tenant] = tenant
-        group = tenant.groups.setdefault(ticket.version, _AdapterTickets())
+        groups = tenant.groups.setdefault(ticket.priority, OrderedDict())
+        group = groups.setdefault(ticket.version, _AdapterTickets())
         group.tickets[ticket.id] = self._tickets[ticket.id] = ticket
         tenant.num_tickets += 1
 
@@ -70,28 +73,32 @@ class FairQueue:
         if ticket is None:
             return
         tenant = self._waiting[ticket.tenant]
-        group = tenant.groups[ticket.version]
-        del group.tickets[ticket_id]
+        groups = tenant.groups[ticket.priority]
+        del groups[ticket.version].tickets[ticket_id]
         tenant.num_tickets -= 1
-        if not group.tickets:
-            del tenant.groups[ticket.version]
+        if not groups[ticket.version].tickets:
+            del groups[ticket.version]
+        if not groups:
+            del tenant.groups[ticket.priority]
         if not tenant.groups:
             del self._waiting[ticket.tenant]
 
     def candidates(self) -> Iterator[Ticket]:
         """The oldest ticket of each adapter, in the order in which they should go."""
         for tenant in sorted(self._waiting.values(), key=lambda tenant: tenant.service):
-            for group in islice(tenant.groups.values(), LOOKAHEAD_GROUPS):
+            levels = (tenant.groups[priority].values() for priority in sorted(tenant.groups))
+            for group in islice(chain.from_iterable(levels), LOOKAHEAD_GROUPS):
                 yield next(iter(group.tickets.values()))
 
     def take(self, ticket: Ticket) -> None:
         """Remove a candidate that has got its grant, and charge its tenant."""
         self._last_service = min(tenant.service for tenant in self._waiting.values())
         tenant = self._waiting[ticket.tenant]
-        group = tenant.groups[ticket.version]
+        groups = tenant.groups[ticket.priority]
+        group = groups[ticket.version]
         group.left_in_turn = (group.left_in_turn or min(len(group.tickets), self._max_turn)) - 1
         if group.left_in_turn == 0:
-            tenant.groups.move_to_end(ticket.version)
+            groups.move_to_end(ticket.version)
         self.charge(ticket.tenant, ticket.expected_tokens)
         self.discard(ticket.id)
 
@@ -106,9 +113,11 @@ class FairQueue:
         """How many of its own tenant's tickets would go before `ticket`, were it added now."""
         return sum(
             len(group.tickets)
-            if version == ticket.version
+            if version == ticket.version or priority < ticket.priority
             else min(len(group.tickets), self._max_turn)
-            for version, group in self._tenant(ticket.tenant).groups.items()
+            for priority, groups in self._tenant(ticket.tenant).groups.items()
+            if priority <= ticket.priority
+            for version, group in groups.items()
         )
 
     def _tenant(self, name: str) -> _Tenant:

@@ -2,15 +2,19 @@
 
 import unicodedata
 from collections.abc import Iterable
-from typing import Literal
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from loramux.adapters.files import CONFIG
 from loramux.adapters.peft.summary import AdapterSummary
 from loramux.adapters.registry.registry import Entry, Registry
-from loramux.adapters.store.manifests import DamagedManifest
+from loramux.adapters.sources.parse import is_hub_id
+from loramux.adapters.store.manifests import DamagedManifest, Manifest
 from loramux.adapters.store.store import AdapterStore
-from loramux.config import DEFAULT_TENANT
+from loramux.config import DEFAULT_TENANT, Settings
 from loramux.errors import AdapterError, DamagedAdapterError
 
 
@@ -39,6 +43,33 @@ class AdapterList(BaseModel, frozen=True):
     has_more: bool
     total: int
     """The names that match the search, on all pages."""
+
+
+class ModelCard(NamedTuple):
+    """What `GET /v1/models` tells of one name."""
+
+    name: str
+    root: str
+    """Its repository on the hub, or else its name. Never a path on the server."""
+    created_at: float
+
+
+def make_base_card(settings: Settings, started_at: float) -> ModelCard:
+    model = settings.model
+    is_on_hub = is_hub_id(model) and not Path(model).exists()
+    return ModelCard(settings.base_name, model if is_on_hub else Path(model).name, started_at)
+
+
+def make_card(name: str, entry: Entry, registry: Registry) -> ModelCard:
+    """A folder that is not yet loaded dates from its config file. This blocks."""
+    if isinstance(entry, Manifest):
+        is_on_hub = entry.source.startswith("hf://")
+        root = entry.source.removeprefix("hf://") if is_on_hub else name
+        return ModelCard(name, root, entry.updated_at)
+    with suppress(OSError):
+        if source := registry.folders.dirs.find(name):
+            return ModelCard(name, name, (source.folder / CONFIG).stat().st_mtime)
+    return ModelCard(name, name, 0)  # damaged, or just removed
 
 
 def describe_name(name: str, entry: Entry, registry: Registry, store: AdapterStore) -> AdapterInfo:

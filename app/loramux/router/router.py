@@ -6,6 +6,7 @@ a restart, the ingresses restate their requests and the replicas report again.
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from loramux.adapters.registry.name_index import NameIndex
@@ -14,7 +15,15 @@ from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
 from loramux.errors import DamagedAdapterError, UnavailableError
 from loramux.router.fleet import Fleet
-from loramux.router.listing import AdapterInfo, AdapterList, describe_name, search_names
+from loramux.router.listing import (
+    AdapterInfo,
+    AdapterList,
+    ModelCard,
+    describe_name,
+    make_base_card,
+    make_card,
+    search_names,
+)
 from loramux.router.metrics import Metrics
 from loramux.router.policy import AffinityPolicy
 from loramux.router.sessions import Sessions
@@ -31,6 +40,7 @@ class Router:
         weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._settings, self._names = settings, names
         self._tasks = Tasks()
+        self._started_at = time.time()
         self._policy = AffinityPolicy(settings.max_sequences, weights)
         self._fleet = Fleet(self._policy, clock)
         self._registry = Registry(settings, names, self._max_pinned_parameters, self._tasks)
@@ -118,8 +128,25 @@ class Router:
     async def describe(self, tenant: str, name: str) -> AdapterInfo:
         return await self._describe(name, await self._registry.get(tenant, name))
 
-    async def list_names(self, tenant: str) -> list[str]:
-        return list(await asyncio.to_thread(self._registry.visible, self._registry.owner(tenant)))
+    async def list_models(
+        self, tenant: str, only: str | None = None
+    ) -> tuple[list[ModelCard], int | None]:
+        """The base and the tenant's adapters, or `only` that one; and the context's length."""
+        settings, registry = self._settings, self._registry
+        entries: Mapping[str, Entry] = {}
+        if only is None:
+            entries = await asyncio.to_thread(registry.visible, registry.owner(tenant))
+        elif only != settings.base_name:
+            name, _ = await registry.resolve(tenant, only)
+            entries = {only: await registry.get(tenant, name)}
+
+        def make_cards() -> list[ModelCard]:
+            base = make_base_card(settings, self._started_at)
+            cards = [make_card(name, entry, registry) for name, entry in entries.items()]
+            return [base, *cards] if only in (None, base.name) else cards
+
+        limits = self._fleet.limits
+        return await asyncio.to_thread(make_cards), limits.max_model_len if limits else None
 
     async def list_sources(self, tenant: str, limit: int) -> dict[str, str]:
         """The first stored names, each with its source. Unlike a listing, this reads no file."""

@@ -12,6 +12,7 @@ from loramux.text.messages import Message
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
+Verbosity = Literal["low", "medium", "high"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,9 @@ class Conversation:
     parallel_tool_calls: bool = True
     response_schema: Schema | None = None
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    add_special_tokens: bool = False
+    """The tokenizer's, such as a BOS, on top of those that the template writes."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_format: str | None = None

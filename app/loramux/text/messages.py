@@ -14,6 +14,7 @@ Message = dict[str, Any]
 NO_PARAMETERS = {"type": "object", "properties": {}}
 """The schema of a tool that does not give one."""
 
+TOOL_NAME = r"^[\w.-]{1,128}$"
 SYSTEM_ROLES = ("system", "developer")
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -31,6 +32,26 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
             message = {"thinking": found[0], **message, "reasoning_content": found[0]}
         read.append(message)
     return read
+
+
+def parse_arguments(arguments: object) -> object:
+    """OpenAI's APIs hold an earlier call's arguments as JSON text, and templates want the object.
+
+    Text that is no object, as of a call that was cut off, must not spoil every later turn.
+    """
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = json.loads(arguments or "{}")
+    except ValueError:
+        parsed = arguments
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    return parsed or {} if isinstance(parsed, dict | None) else {"unparsed_arguments": arguments}
+
+
+def tool_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def part_texts(message: Message) -> list[str] | None:

@@ -51,6 +51,8 @@ class Ticket(NamedTuple):
     deadline_s: float | None = None
     admitted: bool = False
     """Another ticket of the same request faces the limits, so this one is never turned away."""
+    priority: int = 0
+    """Among its tenant's tickets, the lowest goes first."""
 
 
 class Grant(NamedTuple):

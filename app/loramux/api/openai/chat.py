@@ -24,10 +24,9 @@ async def create_chat_completion(call: Call) -> Response:
 async def _chat(call: Caller, body: ChatBody) -> AsyncGenerator[bytes]:
     conversation, job = body.conversation(), body.job(body.chat_params())
     async with (
-        call.open(body.model, body.deadline_s) as model,
+        body.open(call) as model,
         call.gateway.chat(model, conversation, job) as chat,
     ):
         writers = [MessageWriter(body, chat, index) for index in range(body.n)]
-        count_reasoning = chat.count_reasoning_tokens
-        async for part in write_reply(call, body, chat.generation, _KIND, writers, count_reasoning):
+        async for part in write_reply(call, body, chat.generation, _KIND, writers, chat):
             yield part

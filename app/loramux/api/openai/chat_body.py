@@ -1,115 +1,20 @@
 """The body of a Chat Completions request, and the `Conversation` that it means."""
 
 import dataclasses
-import json
 from typing import Any, Literal, Self
 
 from pydantic import (
-    ConfigDict,
     Field,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    field_validator,
     model_validator,
 )
 
 from loramux.api.body import Body, Items
 from loramux.api.openai.bodies import GenerationBody, LogprobCount
+from loramux.api.openai.chat_messages import Function, Message, Tool, for_template
 from loramux.gateway import limits
 from loramux.sampling import SamplingParams
-from loramux.text.conversation import Conversation, Effort
-from loramux.text.messages import NO_PARAMETERS
-
-
-class _Ordered(Body):
-    """An object that templates may print whole, so that its fields' order is in the prompt."""
-
-    _order: tuple[str, ...] = PrivateAttr(())
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _note_order(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        validated = validate(values)
-        if isinstance(values, dict):
-            validated._order = tuple(name for name in values if values[name] is not None)
-        return validated
-
-    def as_sent(self) -> dict[str, Any]:
-        """The fields that the client gave, in its order."""
-        fields = dict(self)
-        sent = {name: fields[name] for name in self._order if name in fields}
-        return {name: _as_sent(value) for name, value in sent.items()}
-
-
-def _as_sent(value: object) -> object:
-    if isinstance(value, list):
-        return [item.as_sent() if isinstance(item, _Ordered) else item for item in value]
-    return value.as_sent() if isinstance(value, _Ordered) else value
-
-
-class CalledFunction(_Ordered):
-    model_config = ConfigDict(extra="ignore")
-
-    name: str
-    arguments: Any = {}
-
-    @field_validator("arguments")
-    @classmethod
-    def _parse(cls, value: object) -> object:
-        """OpenAI sends JSON text, and chat templates want the object."""
-        try:
-            return json.loads(value or "{}") if isinstance(value, str) else value
-        except ValueError:  # a call that was cut off must not spoil every later turn
-            return {"unparsed_arguments": value}
-        except RecursionError:
-            raise ValueError("nested too deeply") from None
-
-
-class ToolCall(_Ordered):
-    model_config = ConfigDict(extra="ignore")
-
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(_Ordered):
-    # Clients send back whole replies, with fields such as `name` that some templates read.
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[dict[str, Any]] = ""
-    tool_calls: Items[ToolCall] = []
-
-    @field_validator("content")
-    @classmethod
-    def _check_parts(cls, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-        for part in [] if isinstance(content, str) else content:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f"only text parts are supported, not {part.get('type')!r:.100}")
-        return content
-
-    def as_sent(self) -> dict[str, Any]:
-        sent = super().as_sent()
-        if not self.tool_calls:  # templates take the mere field for a call
-            sent.pop("tool_calls", None)
-        return sent
-
-
-class Function(_Ordered):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
-    description: str | None = None
-    parameters: dict[str, Any] = NO_PARAMETERS
-    strict: bool | None = None
-
-    def as_sent(self) -> dict[str, Any]:
-        """`strict` is for the server, and no model was trained to read it."""
-        return {name: value for name, value in super().as_sent().items() if name != "strict"}
-
-
-class Tool(_Ordered):
-    type: Literal["function"]
-    function: Function
+from loramux.text.conversation import Conversation, Effort, Verbosity
+from loramux.text.messages import TOOL_NAME
 
 
 class AllowedTools(Body):
@@ -122,6 +27,10 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools
 
 
+class NamedFunction(Body):
+    name: str = Field(pattern=TOOL_NAME)
+
+
 class TemplateFields(Body):
     """The fields that go into a chat template."""
 
@@ -131,15 +40,17 @@ class TemplateFields(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
 
     def conversation(self) -> Conversation:
         return Conversation(
-            messages=[message.as_sent() for message in self.messages],
+            messages=for_template(self.messages),
             tools=[tool.as_sent() for tool in self.tools],
             strict_tools=frozenset(
                 each.function.name for each in self.tools if each.function.strict
             ),
             reasoning_effort=self.reasoning_effort,
+            verbosity=self.verbosity,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_variables=self.chat_template_kwargs,
@@ -152,12 +63,25 @@ class ChatBody(GenerationBody, TemplateFields):
     top_logprobs: LogprobCount = 0
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
+    add_special_tokens: bool = False
     modalities: Items[Literal["text"]] = []
+    prediction: dict[str, Any] = {}  # a hint for speed, which changes no output
+
+    # What `tools` and `tool_choice` replaced. The reply then has one `function_call`.
+    functions: Items[Function] = Field([], max_length=limits.MAX_TOOLS)
+    function_call: Literal["none", "auto"] | NamedFunction | None = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.functions or self.function_call:
+            if self.tools or self.tool_choice != "auto":
+                raise ValueError("give functions and function_call, or tools and tool_choice")
+            self.tools = [_as_tool(each.as_sent()) for each in self.functions]
+            choice = self.function_call or "auto"
+            self.tool_choice = choice if isinstance(choice, str) else _as_tool(dict(choice))
+            self.parallel_tool_calls = False
         return self
 
     def conversation(self) -> Conversation:
@@ -168,6 +92,7 @@ class ChatBody(GenerationBody, TemplateFields):
             allowed_tools=frozenset(each.function.name for each in allowed) if allowed else None,
             parallel_tool_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
             response_schema=self.response_schema,
+            add_special_tokens=self.add_special_tokens,
         )
 
     def _choose_tools(self) -> tuple[Literal["none", "auto", "required"], list[Tool]]:
@@ -185,3 +110,7 @@ class ChatBody(GenerationBody, TemplateFields):
             max_tokens=self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+
+
+def _as_tool(function: dict[str, Any]) -> Tool:
+    return Tool.model_validate({"type": "function", "function": function})

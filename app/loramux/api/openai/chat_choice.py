@@ -7,6 +7,7 @@ from loramux.api.openai.chat_body import ChatBody
 from loramux.gateway.chat import Chat
 from loramux.results import Completion
 from loramux.text.chat.events import Arguments, CallStart, Event, join_events, new_call_id
+from loramux.text.messages import tool_call
 
 
 class MessageWriter:
@@ -23,14 +24,16 @@ class MessageWriter:
             message.update(role="assistant", refusal=None)
             self._is_first = False
         if reason and self._chat.ending(self._index) == "calls":
-            reason = "tool_calls"
+            reason = "function_call" if self._body.functions else "tool_calls"
         choice: dict[str, Any] = {
             "delta" if self._body.stream else "message": message,
             "logprobs": None,
             "finish_reason": reason,
         }
         if self._body.logprobs:
-            choice["logprobs"] = logprobs.for_chat(self._tokenizer, completion)
+            choice["logprobs"] = logprobs.for_chat(
+                self._tokenizer, completion, self._body.return_tokens_as_token_ids
+            )
         if completion.prompt_logprobs:
             choice["prompt_logprobs"] = logprobs.for_prompt(
                 self._tokenizer, self._chat.prompt, completion.prompt_logprobs
@@ -45,8 +48,10 @@ class MessageWriter:
         if self._body.stream:
             calls = self._write_call_deltas(events)
         else:
-            calls = [_new_call(name, arguments) for name, arguments in reply.calls]
-        if calls:
+            calls = [tool_call(new_call_id(), *call) for call in reply.calls]
+        if calls and self._body.functions:
+            message.update(content=reply.content or None, function_call=calls[0]["function"])
+        elif calls:
             message.update(content=reply.content or None, tool_calls=calls)
         return message
 
@@ -54,7 +59,9 @@ class MessageWriter:
         deltas: list[dict[str, Any]] = []
         for event in events:
             if isinstance(event, CallStart):
-                deltas.append({"index": self._num_started_calls, **_new_call(event.name, "")})
+                deltas.append(
+                    {"index": self._num_started_calls, **tool_call(new_call_id(), event.name, "")}
+                )
                 self._num_started_calls += 1
             elif isinstance(event, Arguments):
                 if not deltas:
@@ -62,8 +69,3 @@ class MessageWriter:
                     deltas.append({"index": index, "function": {"arguments": ""}})
                 deltas[-1]["function"]["arguments"] += event.text
         return deltas
-
-
-def _new_call(name: str, arguments: str) -> dict[str, Any]:
-    function = {"name": name, "arguments": arguments}
-    return {"id": new_call_id(), "type": "function", "function": function}

@@ -1,6 +1,7 @@
 """The reply that OpenAI's two generation routes share: a list of choices, whole or streamed."""
 
 import asyncio
+import functools
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -11,7 +12,8 @@ import orjson
 from loramux.api.caller import Caller
 from loramux.api.openai.bodies import GenerationBody
 from loramux.api.replies import event
-from loramux.gateway.generation import Generation
+from loramux.gateway.chat import Chat
+from loramux.gateway.generation import Generation, TokenCounts
 from loramux.results import Completion
 
 WriteChoice = Callable[[Completion], dict[str, Any]]
@@ -30,18 +32,21 @@ async def write_reply(
     generation: Generation,
     kind: Kind,
     writers: Sequence[WriteChoice],
-    count_reasoning: Callable[[], int] | None = None,
+    chat: Chat | None = None,
 ) -> AsyncGenerator[bytes]:
     """Yield one JSON document, or a stream of events."""
+    options = body.stream_options
     head: dict[str, Any] = {
-        "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
+        "id": f"{kind.id_prefix}-{body.request_id or uuid.uuid4().hex}",
         "object": kind.chunk if body.stream else kind.whole,
         "created": int(time.time()),
-        "model": body.model or call.gateway.settings.base_name,
+        "model": body.lora_path or body.model or call.gateway.settings.base_name,
         "adapter_version": generation.model.version,
+        "system_fingerprint": generation.model.version,  # frameworks drop fields of our own
     }
-    if body.stream_options.include_usage:
+    if options.include_usage:
         head["usage"] = None  # in every chunk but the last
+    only_first = {"prompt_token_ids": chat.prompt} if chat and body.return_token_ids else {}
 
     def choice(index: int, completion: Completion) -> dict[str, Any]:
         written = writers[index](completion)
@@ -50,20 +55,26 @@ async def write_reply(
             written["token_ids"] = completion.token_ids
         return written
 
-    def usage() -> dict[str, Any]:
+    def usage(counts: TokenCounts) -> dict[str, Any]:
         """To be called after the writers, which find the reasoning."""
-        counted = _usage(generation)
-        if count_reasoning:
-            counted["completion_tokens_details"] = {"reasoning_tokens": count_reasoning()}
+        counted = _usage(counts)
+        if chat:
+            reasoning = chat.count_reasoning_tokens()
+            counted["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return counted
 
-    def write_events(news: list[tuple[int, Completion]]) -> bytes:
-        return b"".join([event({**head, "choices": [choice(*each)]}) for each in news])
+    def write_events(news: list[tuple[int, Completion]], counts: TokenCounts | None) -> bytes:
+        chunks = [{**head, "choices": [choice(*each)]} for each in news]
+        chunks[0] |= only_first
+        only_first.clear()
+        so_far = {"usage": usage(counts)} if counts else {}
+        return b"".join([event(chunk | so_far) for chunk in chunks])
 
     def write_whole(results: list[Completion]) -> bytes:
         # One at a time, since logprobs take ten times more memory as objects than as JSON.
         choices = [orjson.Fragment(orjson.dumps(choice(*each))) for each in enumerate(results)]
-        return orjson.dumps({**head, "choices": choices, "usage": usage()})
+        counted = usage(generation.count_tokens())
+        return orjson.dumps({**head, **only_first, "choices": choices, "usage": counted})
 
     # Spelling out logprobs can take long enough to stall the other streams.
     params = generation.job.params
@@ -73,13 +84,14 @@ async def write_reply(
         yield await asyncio.to_thread(write_whole, whole) if slow else write_whole(whole)
         return
     async for news in generation.chunks():
-        yield await asyncio.to_thread(write_events, news) if slow else write_events(news)
-    last = {**head, "choices": [], "usage": usage()}
-    yield (event(last) if body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
+        counts = generation.count_tokens() if options.continuous_usage_stats else None
+        write = functools.partial(write_events, news, counts)
+        yield await asyncio.to_thread(write) if slow else write()
+    last = {**head, "choices": [], "usage": usage(generation.count_tokens())}
+    yield (event(last) if options.include_usage else b"") + b"data: [DONE]\n\n"
 
 
-def _usage(generation: Generation) -> dict[str, Any]:
-    counts = generation.count_tokens()
+def _usage(counts: TokenCounts) -> dict[str, Any]:
     return {
         "prompt_tokens": counts.prompt,
         "completion_tokens": counts.completion,

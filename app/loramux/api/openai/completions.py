@@ -80,13 +80,15 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
     job = body.job(params)
     text = dataclasses.replace(job.text, with_offsets=body.logprobs is not None)
     schema = body.response_schema
-    async with call.open(body.model, body.deadline_s) as model:
+    async with body.open(call) as model:
         # One by one: a large batch neither takes every thread, nor goes on past a bad prompt.
         prompts = []
         for given in body.prompts:
             token_ids = await call.gateway.encode(model, given, body.add_special_tokens)
-            model.check_fits(token_ids)
-            prompts.append(_Prompt(given if isinstance(given, str) else None, token_ids))
+            kept = job.truncate(token_ids, model.max_model_len)
+            model.check_fits(kept, params)
+            is_text = isinstance(given, str) and len(kept) == len(token_ids)
+            prompts.append(_Prompt(given if is_text else None, kept))
         constraint = None if schema is None else grammar.for_schema(schema)
         encoded = [prompt.token_ids for prompt in prompts]
         job = dataclasses.replace(job, prompts=encoded, grammar=constraint, text=text)
@@ -101,7 +103,7 @@ async def _complete(call: Caller, body: CompletionBody) -> AsyncGenerator[bytes]
 
 class _Prompt(NamedTuple):
     text: str | None
-    """None if it came as token ids."""
+    """None if it came as token ids, or was truncated."""
     token_ids: list[int]
 
 
@@ -123,6 +125,8 @@ class _TextWriter:
             "logprobs": None,
             "finish_reason": completion.finish_reason,
         }
+        if self._is_first and self._body.return_token_ids:
+            choice["prompt_token_ids"] = self._prompt.token_ids
         echo, self._is_first = self._is_first and self._body.echo, False
         prompt_logprobs = completion.prompt_logprobs or []
         offsets: list[int] = []
@@ -136,7 +140,9 @@ class _TextWriter:
             self._num_written += len(completion.token_ids)
             own = self._transcript.offsets[first : self._num_written]
             offsets += [self._prompt_length + offset for offset in own]
-            choice["logprobs"] = logprobs.for_completions(self._tokenizer, scored, offsets)
+            choice["logprobs"] = logprobs.for_completions(
+                self._tokenizer, scored, offsets, self._body.return_tokens_as_token_ids
+            )
         if prompt_logprobs and self._body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = logprobs.for_prompt(
                 self._tokenizer, self._prompt.token_ids, prompt_logprobs

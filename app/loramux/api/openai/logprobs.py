@@ -11,28 +11,28 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def for_completions(
-    tokenizer: Tokenizer, scored: Sequence[Scored], offsets: list[int]
+    tokenizer: Tokenizer, scored: Sequence[Scored], offsets: list[int], as_ids: bool
 ) -> dict[str, Any]:
     def by_text(token_id: int, entry: TokenLogprobs) -> dict[str, float]:
         """A letter and its byte token look alike: the actual token wins, or else the likelier."""
         top: dict[str, float] = {}
         for each, logprob in _top(token_id, entry):
-            if (text := token_text(tokenizer, each)) not in top or each == token_id:
+            if (text := token_text(tokenizer, each, as_ids)) not in top or each == token_id:
                 top[text] = logprob
         return top
 
     return {
-        "tokens": [token_text(tokenizer, token_id) for token_id, _ in scored],
+        "tokens": [token_text(tokenizer, token_id, as_ids) for token_id, _ in scored],
         "token_logprobs": [entry and max(entry.logprob, LEAST_LOGPROB) for _, entry in scored],
         "top_logprobs": [entry and by_text(token_id, entry) for token_id, entry in scored],
         "text_offset": offsets,
     }
 
 
-def for_chat(tokenizer: Tokenizer, completion: Completion) -> dict[str, Any]:
+def for_chat(tokenizer: Tokenizer, completion: Completion, as_ids: bool) -> dict[str, Any]:
     def describe(token_id: int, logprob: float) -> dict[str, Any]:
         return {
-            "token": token_text(tokenizer, token_id),
+            "token": token_text(tokenizer, token_id, as_ids),
             "logprob": max(logprob, LEAST_LOGPROB),
             "bytes": list(token_bytes(tokenizer, token_id)),
         }

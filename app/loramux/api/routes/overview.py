@@ -20,17 +20,13 @@ routes = APIRouter()
 
 @routes.get("/v1/models")
 async def list_models(call: Call) -> Response:
-    base = call.gateway.settings.base_name
-    names = await call.gateway.router.list_names(call.tenant)
-    return json_response({"object": "list", "data": [_card(name, base) for name in [base, *names]]})
+    return json_response({"object": "list", "data": await _list_cards(call)})
 
 
 @routes.get("/v1/models/{model:path}")
 async def show_model(call: Call, model: str) -> Response:
-    base = call.gateway.settings.base_name
-    if model != base:
-        await call.gateway.router.resolve(call.tenant, model)
-    return json_response(_card(model, base))
+    (card,) = await _list_cards(call, only=model)
+    return json_response(card)
 
 
 @routes.get("/health")
@@ -81,6 +77,18 @@ async def _promptly(answer: Awaitable[_Answer]) -> _Answer:
         raise UnavailableError("The router does not answer") from None
 
 
-def _card(name: str, base: str) -> dict[str, Any]:
-    parent = None if name == base else base
-    return {"id": name, "object": "model", "created": 0, "owned_by": "loramux", "parent": parent}
+async def _list_cards(call: Caller, only: str | None = None) -> list[dict[str, Any]]:
+    base = call.gateway.settings.base_name
+    cards, max_model_len = await call.gateway.router.list_models(call.tenant, only)
+    return [
+        {
+            "id": card.name,
+            "object": "model",
+            "created": int(card.created_at),
+            "owned_by": "loramux",
+            "root": card.root,
+            "parent": None if card.name == base else base,
+            "max_model_len": max_model_len or call.gateway.max_model_len,
+        }
+        for card in cards
+    ]

@@ -41,6 +41,8 @@ def render_prompt(conversation: Conversation, tokenizer: Tokenizer) -> str:
     variables.setdefault(
         "add_generation_prompt", conversation.add_generation_prompt and not continued
     )
+    if conversation.verbosity:
+        variables.setdefault("verbosity", conversation.verbosity)
     if effort := conversation.reasoning_effort:
         variables = _switch_thinking(effort, traits_for(conversation, tokenizer)) | variables
 

@@ -17,7 +17,7 @@ from loramux.text.chat.formats.fallback import FALLBACK
 from loramux.text.chat.formats.interface import ChatFormat
 from loramux.text.chat.thinking import THOUGHTS, Thought
 from loramux.text.conversation import EFFORTS
-from loramux.text.messages import Message, tools_in_system_message
+from loramux.text.messages import Message, tool_call, tools_in_system_message
 
 SpecialTokens = tuple[tuple[str, str], ...]
 
@@ -123,9 +123,7 @@ def _probe(template: str, special_tokens: SpecialTokens) -> Traits:
 
 
 def _exchange(call_id: str, value: str) -> tuple[Message, Message]:
-    function = {"name": "f", "arguments": {"key": value}}
-    call = {"id": call_id, "type": "function", "function": function}
     return (
-        {"role": "assistant", "tool_calls": [call]},
+        {"role": "assistant", "tool_calls": [tool_call(call_id, "f", {"key": value})]},
         {"role": "tool", "tool_call_id": call_id, "content": _RESULT},
     )

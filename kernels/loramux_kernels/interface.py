@@ -5,16 +5,24 @@ affect one another, so padding rows may hold anything. `operands.py` describes t
 between a matrix product and its neighbours.
 """
 
+import enum
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.cuda import Stream
 
-from loramux_kernels.operands import Activations, Product, QuantizedWeight
-from loramux_kernels.paging import PagedAdapters, PagedKV
+from loramux_kernels.operands import (
+    Activation,
+    Activations,
+    Branch,
+    Product,
+    QuantizedWeight,
+    RmsNorm,
+)
+from loramux_kernels.paging import PagedAdapters, PagedKV, PagedState
 from loramux_kernels.tiles import LoraTiles, Tiles
 
 NO_TOKEN = -1
@@ -43,6 +51,24 @@ class HeadNorms:
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+    offset: float = 0.0
+    """As in `RmsNorm`."""
+    norms_values: bool = False
+    """Whether value heads are normalised too. They have no weight."""
+
+
+class QkvLayout(enum.Enum):
+    """Which heads a row of attention's first product holds."""
+
+    QKV = "the queries, the keys, the values"
+    GATED_QKV = "the same, with a gate of the same size after each query head"
+    QK = "the queries and the keys, which before their norm and rotation are the values too"
+    Q = "the queries alone: another layer has stored the keys and values"
+
+    def count_query_heads(self, num_heads: int, num_kv_heads: int) -> int:
+        """How many of a row's `num_heads` are queries."""
+        stored = {QkvLayout.Q: 0, QkvLayout.QK: 1}.get(self, 2) * num_kv_heads
+        return (num_heads - stored) // (2 if self is QkvLayout.GATED_QKV else 1)
 
 
 @dataclass(frozen=True)
@@ -57,6 +83,22 @@ class AttentionTiles:
     """Where prefills may run beside the decodes, whose wait for memory hides their arithmetic."""
 
 
+class SequenceTiles(NamedTuple):
+    """The work of a recurrent layer: one tile for each sequence's chunk, however long."""
+
+    decode: Tiles
+    prefill: Tiles | None
+
+
+class DeltaHeads(NamedTuple):
+    """A gated delta net's heads. Each key head serves a run of value heads."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+
+
 class Kernels(Protocol):
     """One back end."""
 
@@ -66,7 +108,7 @@ class Kernels(Protocol):
     def lora_tile_rows(self, num_rows: int) -> int:
         """The best height for LoRA tiles in a batch of `num_rows`."""
 
-    def prefill_tile_rows(self, queries_per_kv_head: int) -> int:
+    def prefill_tile_rows(self, queries_per_kv_head: int, head_dim: int, dtype: torch.dtype) -> int:
         """The height that prefill attention tiles must not exceed."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -123,21 +165,26 @@ class Kernels(Protocol):
         """
 
     def add_rms_norm(
-        self,
-        residual: Tensor,
-        branch: Product | None,
-        branch_scale: float,
-        weight: Tensor,
-        eps: float,
-        with_fp8: bool,
+        self, residual: Tensor, branch: Branch | None, norm: RmsNorm | None, with_fp8: bool
     ) -> Activations:
-        """residual += branch_scale * branch, in place; return it normalised.
+        """Join `branch` to `residual`, in place. Returns it normalised, or else a copy."""
 
-        `weight` is [width] or [rows, width].
+    def activate_and_multiply(self, gate_up: Product, activation: Activation) -> Activations:
+        """activation(gate) * up, where gate and up are the halves of each row."""
+
+    def gate_heads(
+        self,
+        heads: Tensor,
+        norm: RmsNorm | None,
+        gates: Product,
+        activation: Activation,
+        first_column: int,
+        head_stride: int,
+    ) -> Tensor:
+        """activation(gate) * norm(head), for `heads` [rows, heads, head_dim], as [rows, width].
+
+        The gate of head h starts at column `first_column + h * head_stride` of `gates`.
         """
-
-    def silu_and_multiply(self, gate_up: Product) -> Activations:
-        """silu(gate) * up, where gate and up are the halves of each row."""
 
     def rope_and_store(
         self,
@@ -146,6 +193,7 @@ class Kernels(Protocol):
         cos_sin: Tensor,
         places: TokenPlaces,
         kv: PagedKV,
+        layout: QkvLayout = QkvLayout.QKV,
     ) -> Tensor:
         """Split qkv into heads, rotate q and k, and write k and v into their pages.
 
@@ -158,12 +206,54 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, kv: PagedKV, tiles: AttentionTiles, scale: float, window: int
+        self,
+        queries: Tensor,
+        kv: PagedKV,
+        tiles: AttentionTiles,
+        scale: float,
+        window: int,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """softmax(scale * q @ K.T) @ V over the keys up to each query's own position.
 
         A `window` other than 0 keeps only the last `window` of those keys. Other keys, and
-        whatever lies past a sequence's end, have no effect even if NaN. Returns q's shape.
+        whatever lies past a sequence's end, have no effect even if NaN. Pages that lie
+        wholly behind the window are not read. Returns q's shape.
+
+        A `soft_cap` c other than 0 turns each score s into c * tanh(s / c). `sinks` is float32
+        [heads]: one more score in each softmax, which has no value.
+        """
+
+    def causal_conv(
+        self, x: Product, weight: Tensor, is_gated: bool, state: PagedState, tiles: SequenceTiles
+    ) -> Tensor:
+        """A convolution over each channel's last few tokens, by float32 `weight` [taps, channels].
+
+        Returns silu(conv(x)); or if `is_gated`, c * conv(b * u) for the thirds b, c and u of x.
+        `state` begins with the last inputs, [taps - 1, channels]. What it holds for positions
+        before a sequence's first has no effect.
+        """
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Product,
+        rates: Tensor,
+        heads: DeltaHeads,
+        state: PagedState,
+        tiles: SequenceTiles,
+    ) -> Tensor:
+        """For each token in turn and each value head, with q and k scaled to length 1:
+
+            S *= exp(rate * softplus(a + bias))
+            S += outer(sigmoid(b) * (v - S @ k), k)
+            out = S @ q / sqrt(key_dim)
+
+        The last columns of `gates` are each head's b, then each head's a. `rates` is float32
+        [2, value heads]: the rates, then the biases. `state` has a line for each head's S,
+        [value_dim, key_dim], which is taken as zeros at position 0. A token that is not finite
+        spoils no earlier one. Returns [rows, value heads, value_dim].
         """
 
     def routed_tiles(

@@ -1,7 +1,7 @@
 """What goes into a matrix product and what comes out: activations, quantised weights, results."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,41 @@ class Product(NamedTuple):
     bias: Tensor | None = None
     row_scales: Tensor | None = None
     column_scales: Tensor | None = None
+
+
+class RmsNorm(NamedTuple):
+    """x / sqrt(mean(x²) + eps) * (offset + weight)"""
+
+    weight: Tensor
+    """[width], or [rows, width] if the rows' adapters differ in it."""
+    eps: float
+    offset: float = 0.0
+    """Added in float32, since 16 bits near 1 would lose most of what was trained."""
+
+
+class Branch(NamedTuple):
+    """A block's result, and how it joins the residual stream:
+
+    residual = stream_scale * (residual + scale * norm(product))
+    """
+
+    product: Product
+    scale: float = 1.0
+    norm: RmsNorm | None = None
+    stream_scale: float = 1.0
+
+
+class Activation(NamedTuple):
+    """How a gate acts on the values beside it: function(gate) * values."""
+
+    function: Literal["silu", "gelu_tanh", "sigmoid"] = "silu"
+    sharpness: float = 1.0
+    """For SiLU, which is x * sigmoid(sharpness * x)."""
+    limit: float = 0.0
+    """If not 0: function(min(gate, limit)) * (clamp(values, -limit, limit) + 1), as in gpt-oss."""
+
+
+SILU, GELU_TANH, SIGMOID = Activation("silu"), Activation("gelu_tanh"), Activation("sigmoid")
 
 
 @dataclass(frozen=True)

@@ -59,3 +59,23 @@ class PagedKV:
     scales: Tensor | None = None
     """For FP8 pages, float32 [pages, kv heads, 2, tokens per page], in the same pages of the pool.
     Each key and value has a scale of its own, so none saturates and none needs calibrating."""
+
+
+@dataclass(frozen=True)
+class PagedState:
+    """One recurrent layer's state. A sequence's states are one buffer of lines, paged likewise."""
+
+    pages: Tensor
+    """[pages, lines per page, line width]: a float32 view of the pool."""
+    page_tables: Tensor
+    """[batch slots, pages of a state or more] int32"""
+    first_line: int
+
+    def skip(self, num_lines: int) -> "PagedState":
+        return PagedState(self.pages, self.page_tables, self.first_line + num_lines)
+
+    def locate(self, batch_slot: int, num_lines: int) -> tuple[Tensor, Tensor]:
+        """An index into `pages`, for the first lines of one sequence."""
+        lines = self.first_line + torch.arange(num_lines, device=self.pages.device)
+        lines_per_page = self.pages.shape[1]
+        return self.page_tables[batch_slot, lines // lines_per_page].long(), lines % lines_per_page

@@ -128,6 +128,16 @@ def prefill_tiles(
     return table[np.argsort(-table[:, END_KEY], kind="stable")]
 
 
+def sequence_tiles(
+    first_rows: Ints, num_rows: Ints, batch_slots: Ints, first_positions: Ints
+) -> Ints:
+    """Return a recurrent layer's list, in which no chunk is cut."""
+    table = np.zeros((len(first_rows), TILE_COLUMNS), np.int32)
+    table[:, FIRST_ROW], table[:, NUM_ROWS] = first_rows, num_rows
+    table[:, BATCH_SLOT], table[:, FIRST_POSITION] = batch_slots, first_positions
+    return table
+
+
 def max_extra_decode_tiles(num_kv_heads: int) -> int:
     """How many more tiles than sequences `decode_tiles` can return."""
     return -(-_BUSY_PROGRAMS // num_kv_heads)

@@ -1,8 +1,8 @@
 """The real engine, over shards that only keep books.
 
-A page holds a hash of everything that led to each of its tokens, and the next token is derived from
-the whole context as read back through the block table. So any page that is stale, shared wrongly or
-read after it was freed changes an answer or trips an assertion.
+A page holds a hash of everything that led to each of its tokens, and each token reads back every
+page that a model would: all, those in a window, or its recurrent state. So any page that is stale,
+shared wrongly or read after it was freed changes an answer or trips an assertion.
 """
 
 import functools
@@ -18,6 +18,7 @@ from loramux.engine.scheduling.plan import StepResult
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.models.description import ModelDescription
 from loramux.models.families import parse_spec
+from loramux.models.pages import CacheShape
 
 VOCAB_SIZE = 7
 STOP_TOKEN = 0
@@ -67,6 +68,8 @@ class Shards:
         self.description, self.scheduler_limits = describe_model(), scheduler_limits
         self.limits = EngineLimits(10**6, num_pages, 1, "none", "none")
         self.adapters, self.page_tokens, self.delay = adapters, scheduler_limits.page_tokens, delay
+        self.cache = scheduler_limits.cache
+        self.windows = [window for window, num_pages in self.cache.groups for _ in range(num_pages)]
         self.plans = []
         self.memory, self.slots, self.host = {}, {}, set()
         self.token_ids, self.block_tables = {}, {}
@@ -116,39 +119,59 @@ class Shards:
         for new in plan.new_sequences:
             self.token_ids[new.batch_slot] = list(new.token_ids)
             self.block_tables[new.batch_slot] = {}
-        for batch_slot, index, page in plan.page_grants:
-            self.block_tables[batch_slot][index] = page
+        for table, batch_slot, index, page in plan.page_grants:
+            self.block_tables[batch_slot][table, index] = page
+        for sources, targets in plan.page_copies:
+            self.memory |= zip(targets, [self.memory[page] for page in sources], strict=True)
         assert plan.chunks == sorted(plan.chunks, key=lambda chunk: chunk.adapter_slot)
-        written = [self._write(chunk) for chunk in plan.chunks]
-        sampled = []
-        for chunk, version in zip(plan.chunks, written, strict=True):
-            state, end = 0, chunk.first_position + chunk.num_tokens
-            for position in range(end):
-                token_id, written_by = self._page(chunk.batch_slot, position)[
-                    position % self.page_tokens
-                ]
-                assert token_id == self.token_ids[chunk.batch_slot][position]
-                state = chain(state, token_id, written_by)
-            assert written_by == version
+        # A chunk may read blocks that another in the plan writes, as in a real layer.
+        for chunk in plan.chunks:
+            self._write(chunk)
+        by_position = sorted(plan.chunks, key=lambda chunk: chunk.first_position)
+        states, sampled = {chunk: self._read(chunk) for chunk in by_position}, []
+        for chunk in plan.chunks:
+            state, end = states[chunk], chunk.first_position + chunk.num_tokens
             if chunk.samples:
                 sampled.append(state % VOCAB_SIZE)
                 self.token_ids[chunk.batch_slot][end:] = sampled[-1:]
         self.result = StepResult(sampled, {}, {})
 
     def _write(self, chunk):
-        version = None
+        version, batch_slot = None, chunk.batch_slot
         if chunk.adapter_slot:
             version, pages = self.slots[chunk.adapter_slot]
             assert all(self.memory[page] == version for page in pages)
         for position in range(chunk.first_position, chunk.first_position + chunk.num_tokens):
-            if position % self.page_tokens == 0:
-                self.memory[self.block_tables[chunk.batch_slot][position // self.page_tokens]] = {}
-            token_id = self.token_ids[chunk.batch_slot][position]
-            self._page(chunk.batch_slot, position)[position % self.page_tokens] = token_id, version
-        return version
+            for table in range(len(self.windows)):
+                page = self.block_tables[batch_slot][table, position // self.page_tokens]
+                if position % self.page_tokens == 0:
+                    self.memory[page] = {}
+                token_id = self.token_ids[batch_slot][position]
+                self.memory[page][table, position] = [token_id, version, None]
 
-    def _page(self, batch_slot, position):
-        return self.memory[self.block_tables[batch_slot][position // self.page_tokens]]
+    def _read(self, chunk):
+        """Check what the chunk sees, and return the hash of its whole sequence."""
+        batch_slot, start = chunk.batch_slot, chunk.first_position
+        end, states = start + chunk.num_tokens, set()
+        for table, window in enumerate(self.windows):
+            first = max(start + 1 - window, 0) if window else 0
+            state = self._record(batch_slot, table, first)[2] if first else 0
+            for position in range(first, end):
+                record = token_id, version, before = self._record(batch_slot, table, position)
+                assert token_id == self.token_ids[batch_slot][position] and before in (None, state)
+                record[2], state = state, chain(state, token_id, version)
+            states.add(state)
+        (state,) = states
+        for index in range(self.cache.state_pages):
+            page = self.block_tables[batch_slot][len(self.windows), index]
+            assert start == 0 or self.memory[page] == (index, self._record(batch_slot, 0, start)[2])
+            self.memory[page] = index, state
+        return state
+
+    def _record(self, batch_slot, table, position):
+        """The token, the version that it ran under, and the hash of all that came before it."""
+        page = self.block_tables[batch_slot][table, position // self.page_tokens]
+        return self.memory[page][table, position]
 
 
 class Simulation:
@@ -166,6 +189,7 @@ class Simulation:
         caches_prefixes=True,
         balanced_tokens=10**6,
         delay=lambda version: 0,
+        cache=None,
     ):
         limits = SchedulerLimits(
             max_sequences=max_sequences,
@@ -176,6 +200,7 @@ class Simulation:
             host_cache_bytes=host_bytes,
             caches_prefixes=caches_prefixes,
             balanced_tokens=balanced_tokens,
+            cache=cache or CacheShape(),
         )
         self.shards = Shards(adapters, num_pages, limits, delay)
         self.engine = engine = Engine(self.shards)

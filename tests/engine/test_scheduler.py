@@ -7,17 +7,30 @@ import pytest
 from loramux.adapters.ref import AdapterRef
 from loramux.engine.scheduling.page_pool import PagePool
 from loramux.engine.scheduling.prefix_cache import PrefixCache
+from loramux.models.pages import CacheGroup, CacheShape
 from tests.engine.simulation import VOCAB_SIZE, Simulation, adapter, answer_alone, make_request
+
+CACHES = [
+    CacheShape(),
+    CacheShape((CacheGroup(5, 1),)),
+    CacheShape((CacheGroup(4, 2), CacheGroup(0, 1))),
+    CacheShape(state_pages=3),
+    CacheShape((CacheGroup(0, 1), CacheGroup(3, 1)), state_pages=2),
+]
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed):
-    rng = random.Random(seed)
+def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed, monkeypatch):
+    rng, cache = random.Random(seed), CACHES[seed % len(CACHES)]
+    monkeypatch.setattr("loramux.engine.scheduling.snapshots.INTERVAL_BLOCKS", rng.randint(1, 3))
+    # Pins take at most half, which leaves room for any request.
+    least_pages = 2 * (cache.count_pages(33, 64, page_tokens=2) + 6)
     adapters = {f"v{i}": adapter(rng.randint(1, 6), rng.choice([(), (), (3,)])) for i in range(8)}
     versions = [None, "vanished", *adapters]
     simulation = Simulation(
         adapters,
-        num_pages=rng.choice([46, 60, 200]),  # pins take at most half, which leaves room for any
+        num_pages=least_pages + rng.choice([0, 14, 150]),
+        cache=cache,
         max_sequences=rng.choice([1, 3, 8]),
         max_batch_tokens=rng.choice([8, 13, 64]),
         num_slots=rng.choice([4, 16]),
@@ -62,8 +75,9 @@ def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed):
     assert sorted(pool.allocate(pool.num_pages)) == list(range(pool.num_pages))
 
 
-def test_preempted_requests_keep_their_tokens():
-    simulation = Simulation({}, num_pages=20)
+@pytest.mark.parametrize("cache", CACHES)
+def test_preempted_requests_keep_their_tokens(cache):
+    simulation = Simulation({}, num_pages=cache.count_pages(28, 8, page_tokens=2) + 4, cache=cache)
     requests = [make_request(str(i), [i] * 3, 25) for i in range(4)]
     for request in requests:
         simulation.add(request)
@@ -191,8 +205,8 @@ def test_forgetting_a_version_looks_at_its_own_pages_only():
     pool = PagePool(500)
     prefixes = PrefixCache(pool)
     for page in pool.allocate(500):
-        prefixes.offer(page.to_bytes(2), page, Counted(page))
-        prefixes.release([page])
+        prefixes.offer(page.to_bytes(2), (page,), Counted(page))
+        prefixes.release([(page,)])
     for page in range(500):
         prefixes.forget(Counted(page))
     assert pool.num_free == 500 and Counted.comparisons <= 4 * 500

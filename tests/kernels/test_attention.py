@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loramux_kernels import reference, tiles
-from loramux_kernels.interface import AttentionTiles, HeadNorms, TokenPlaces
+from loramux_kernels.interface import AttentionTiles, HeadNorms, QkvLayout, TokenPlaces
 from loramux_kernels.operands import FP8, Product
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import Tiles
@@ -33,18 +33,22 @@ def empty_kv(lengths, num_kv_heads, head_dim, dtype, first_page=0):
     return PagedKV(pool[:, 1], block_tables.int())
 
 
-def dense_attention(queries, keys, values, window):
+def dense_attention(queries, keys, values, window, soft_cap=0.0, sinks=None):
     group = queries.shape[1] // keys.shape[1]
     keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
     positions = torch.arange(len(keys), device=DEVICE)
     distances = positions[-len(queries) :, None] - positions
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * SCALE
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
     scores[:, (distances < 0) | (distances >= (window or len(keys)))] = -torch.inf
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], dim=2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(keys)], values)
 
 
 def check_attention(
-    kernels, chunks, dtype, heads=(4, 2, 32), window=0, first_page=0, kv_dtype=None
+    kernels, chunks, dtype, heads=(4, 2, 32), window=0, first_page=0, kv_dtype=None, **options
 ):
     num_heads, num_kv_heads, head_dim = heads
     cached, lengths = np.array(chunks, np.int32).T
@@ -64,14 +68,17 @@ def check_attention(
             stored = codes.double() * scales[..., None]
         else:
             kv.pages[place] = stored
-        expected.append(dense_attention(own_queries, *stored.unbind(2), window))
+        expected.append(dense_attention(own_queries, *stored.unbind(2), window, **options))
+        if window:  # as when the pages behind it have been given away
+            num_behind = max(chunks[batch_slot][0] + 1 - window, 0) // PAGE_TOKENS
+            kv.pages[kv.block_tables[batch_slot, :num_behind].long()] = torch.nan
 
     first_rows, batch_slots, one = (
         np.cumsum(lengths) - lengths,
         np.arange(len(chunks)),
         lengths == 1,
     )
-    height = kernels.prefill_tile_rows(num_heads // num_kv_heads)
+    height = kernels.prefill_tile_rows(num_heads // num_kv_heads, head_dim, dtype)
     decode = tiles.decode_tiles(first_rows[one], batch_slots[one], cached[one], num_kv_heads)
     prefill = tiles.prefill_tiles(
         first_rows[~one], lengths[~one], batch_slots[~one], cached[~one], height
@@ -81,7 +88,7 @@ def check_attention(
     work = AttentionTiles(Tiles.of(decode, 1, DEVICE), Tiles.of(prefill, height, DEVICE), arrivals)
 
     def run():
-        return kernels.attention(queries, kv, work, SCALE, window)
+        return kernels.attention(queries, kv, work, SCALE, window, **options)
 
     assert_close(run(), torch.cat(expected))
     assert not arrivals.any()
@@ -93,6 +100,12 @@ def check_attention(
 @pytest.mark.parametrize("window", [0, 12])
 def test_prefill_and_decode_see_their_own_keys_only(kernels, dtype, window):
     check_attention(kernels, MIXED, dtype, window=window)
+
+
+@each_backend
+@pytest.mark.parametrize("window", [0, 12])
+def test_scores_may_be_capped_and_a_sink_counts_once_among_splits(kernels, window):
+    check_attention(kernels, MIXED, torch.float32, window=window, soft_cap=1.5, sinks=4 + randn(4))
 
 
 @each_backend
@@ -156,6 +169,36 @@ def test_rope_and_store_matches_its_reference(dtype, head_dim, rotary_dim, norm_
     assert torch.equal(ours.pages.isnan(), theirs.pages.isnan())
     assert ours.pages.isfinite().sum() == 4 * num_kv_heads * 2 * head_dim
     assert_close(ours.pages.nan_to_num(), theirs.pages.nan_to_num())
+
+
+@each_backend
+@pytest.mark.parametrize("layout", QkvLayout, ids=lambda layout: layout.name)
+def test_each_layout_of_the_product_stores_what_it_stands_for(kernels, layout):
+    queries, gates, keys, values = randn(5, 6, 32), randn(5, 6, 32), *randn(2, 5, 2, 32)
+    values = keys if layout is QkvLayout.QK else values
+    heads = {
+        QkvLayout.QKV: [queries, keys, values],
+        QkvLayout.GATED_QKV: [torch.stack([queries, gates], dim=2).flatten(1, 2), keys, values],
+        QkvLayout.QK: [queries, keys],
+        QkvLayout.Q: [queries],
+    }[layout]
+    positions, weights, cos_sin = ints(list(range(5))), randn(2, 32), randn(5, 32)
+    places = TokenPlaces(ints([0] * 5), positions, positions)
+    ours, plain = empty_kv([5], 2, 32, torch.float32), empty_kv([5], 2, 32, torch.float32)
+
+    norms = HeadNorms(*weights, 0.1, offset=1.0, norms_values=True)
+    qkv = Product(torch.cat(heads, dim=1).flatten(1))
+    rotated = kernels.rope_and_store(qkv, norms, cos_sin, places, ours, layout)
+    normed = torch.nn.functional.rms_norm(values, (32,), eps=0.1)
+    qkv, norms = (
+        Product(torch.cat([queries, keys, normed], 1).flatten(1)),
+        HeadNorms(*weights + 1, 0.1),
+    )
+    assert_close(rotated, reference.rope_and_store(qkv, norms, cos_sin, places, plain))
+    if layout is QkvLayout.Q:
+        assert ours.pages.isnan().all()
+    else:
+        assert_close(ours.pages[..., :5, :], plain.pages[..., :5, :])
 
 
 @each_backend

@@ -2,7 +2,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from loramux_kernels.operands import FP8, FP8_HEADROOM, Product
+from loramux_kernels.operands import (
+    FP8,
+    FP8_HEADROOM,
+    GELU_TANH,
+    SIGMOID,
+    SILU,
+    Activation,
+    Branch,
+    Product,
+    RmsNorm,
+)
 from tests.kernels.fixtures import DEVICE, assert_close, each_backend, each_dtype, randn
 
 each_form = pytest.mark.parametrize("form", ["plain", "delta", "split", "scaled"])
@@ -59,7 +69,9 @@ def test_add_rms_norm(kernels, dtype, form, weight_shape, with_fp8):
     branch, value = draw_product(form, 200, dtype) if form else (None, 0)
     total = residual.double() + 0.5 * value
 
-    normed = kernels.add_rms_norm(residual, branch, 0.5, weight, 0.1, with_fp8)
+    normed = kernels.add_rms_norm(
+        residual, branch and Branch(branch, 0.5), RmsNorm(weight, 0.1), with_fp8
+    )
     assert_close(residual, total)
     assert_close(normed.values, functional.rms_norm(total, (200,), eps=0.1) * weight)
     assert (normed.codes is not None) == with_fp8
@@ -73,7 +85,56 @@ def test_add_rms_norm(kernels, dtype, form, weight_shape, with_fp8):
 def test_silu_and_multiply(kernels, dtype, form):
     gate_up, value = draw_product(form, 2 * 1100, dtype)
     gate, up = value.chunk(2, dim=1)
-    assert_close(kernels.silu_and_multiply(gate_up).values, functional.silu(gate) * up)
+    assert_close(kernels.activate_and_multiply(gate_up, SILU).values, functional.silu(gate) * up)
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_a_branch_may_have_its_own_norm_and_scale_the_stream(kernels, dtype, has_norm):
+    residual, inner, outer = (randn(*shape, dtype=dtype) for shape in ((3, 200), (3, 200), (200,)))
+    product, value = draw_product("split", 200, dtype)
+    total = 0.7 * (residual + functional.rms_norm(value, (200,), eps=0.3) * (1 + inner.double()))
+    expected = functional.rms_norm(total, (200,), eps=0.1) * (1 + outer.double())
+
+    branch = Branch(product, 1.0, RmsNorm(inner, 0.3, offset=1.0), stream_scale=0.7)
+    norm = RmsNorm(outer, 0.1, offset=1.0) if has_norm else None
+    result = kernels.add_rms_norm(residual, branch, norm, False).values
+    assert_close(residual, total)
+    assert_close(result, expected if has_norm else total)
+    assert result.data_ptr() != residual.data_ptr()
+
+
+GATES = {
+    GELU_TANH: lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    SIGMOID: lambda gate, up: gate.sigmoid() * up,
+    Activation("silu", 1.7, 1.5): lambda gate, up: (
+        functional.silu(1.7 * gate.clamp(max=1.5)) / 1.7 * (up.clamp(-1.5, 1.5) + 1)
+    ),
+}
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("activation", GATES, ids=str)
+def test_other_activations(kernels, dtype, activation):
+    gate_up, value = draw_product("delta", 2 * 300, dtype)
+    gated = kernels.activate_and_multiply(gate_up, activation)
+    assert_close(gated.values, GATES[activation](*value.chunk(2, dim=1)))
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_each_head_finds_its_gate_among_other_columns(kernels, dtype, has_norm):
+    heads, weight = randn(3, 5, 24, dtype=dtype), randn(3, 24, dtype=dtype)
+    gates, value = draw_product("scaled", 5 * 48 + 60, dtype)
+    normed = functional.rms_norm(heads.double(), (24,), eps=0.1) * weight[:, None]
+    expected = value[:, : 5 * 48].view(3, 5, 48)[..., 24:].sigmoid() * (
+        normed if has_norm else heads
+    )
+    norm = RmsNorm(weight, 0.1) if has_norm else None
+    assert_close(kernels.gate_heads(heads, norm, gates, SIGMOID, 24, 48), expected.flatten(1))
 
 
 @each_backend

@@ -78,7 +78,8 @@ def choose_line_width(layout: ShardLayout, dtype: torch.dtype) -> int:
     """The widest line that divides a page and pads this model's rows little. All shards agree."""
     spec, num_shards = layout.spec, layout.parallel.size
     widths = [-(-spec.intermediate_size // num_shards), spec.hidden_size, spec.hidden_size]
-    widths += [layout.num_heads * layout.head_dim, layout.num_kv_heads * layout.head_dim]
+    num_heads, num_kv_heads, head_dim = next(iter(layout.heads.values()))
+    widths += [num_heads * head_dim, num_kv_heads * head_dim]
     line = math.gcd(layout.page.count_elements(dtype), _WIDEST_LINE)
     while line > _NARROWEST_LINE:
         if sum(-width % line for width in widths) <= _MOST_PADDING * sum(widths):
@@ -124,7 +125,7 @@ def _pack(
 
 def _factors(weights: AdapterWeights, layout: ShardLayout) -> Iterator[_Entry]:
     for site, delta in weights.deltas.items():
-        projection, index = layout.slices[Site(site.name, site.layer)]
+        projection, index = layout.find_slice(site)
         entry, outputs = projection.a_entry(index, site.expert), projection.lora_outputs[index]
         yield _Entry(entry, delta.a[projection.lora_ranks, projection.inputs], delta.scale)
         yield _Entry(entry + 1, delta.b[outputs].T)
@@ -137,7 +138,7 @@ def _vectors(weights: AdapterWeights, base: Checkpoint, layout: ShardLayout) -> 
     if HEAD in biases:
         yield _Entry(layout.head_bias_entry, biases.pop(HEAD)[None])
     for site, gain in weights.gains.items():
-        projection, _ = layout.slices[site]
+        projection, _ = layout.find_slice(site)
         # Less 1, since a 16-bit float near 1 would lose most of what was trained.
         yield _Entry(projection.gain_entry, gain[None, projection.outputs[0]] - 1)
     for projection in _find_projections(weights.magnitudes, layout):
@@ -150,7 +151,7 @@ def _vectors(weights: AdapterWeights, base: Checkpoint, layout: ShardLayout) -> 
 
 
 def _find_projections(sites: Iterable[Site], layout: ShardLayout) -> Iterable[Projection]:
-    return {each.entry: each for each, _ in map(layout.slices.__getitem__, sites)}.values()
+    return {each.entry: each for each, _ in map(layout.find_slice, sites)}.values()
 
 
 def _bias(site: Site, biases: dict[Site, Tensor], base: Checkpoint) -> Tensor:
@@ -164,7 +165,7 @@ def _bias(site: Site, biases: dict[Site, Tensor], base: Checkpoint) -> Tensor:
 def _magnitudes(weights: AdapterWeights, layout: ShardLayout) -> Iterator[Magnitudes]:
     """Copies, since the adapter's file will be closed."""
     for site, values in weights.magnitudes.items():
-        projection, index = layout.slices[site]
+        projection, index = layout.find_slice(site)
         rows, delta = projection.outputs[index], weights.deltas[site]
         own = LowRank(delta.a[:, projection.inputs].clone(), delta.b[rows].clone(), delta.scale)
         yield Magnitudes(site, values[rows].clone(), own)

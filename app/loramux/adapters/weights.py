@@ -65,3 +65,5 @@ class AdapterWeights:
     """For the embedding or the head."""
     invocation_token_ids: tuple[int, ...] = ()
     """Activated LoRA: it applies from the last place where the prompt holds these, onward."""
+    notes: list[str] = field(default_factory=list)
+    """What the file holds that has no effect, for its owner to know."""

@@ -1,12 +1,13 @@
 """What a forward pass is told about its rows. Rows are ordered by adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from loramux_kernels.interface import AttentionTiles, TokenPlaces
-from loramux_kernels.paging import PagedAdapters, PagedKV
+from loramux.models.layout import Heads
+from loramux_kernels.interface import AttentionTiles, SequenceTiles, TokenPlaces
+from loramux_kernels.paging import PagedAdapters, PagedKV, PagedState
 from loramux_kernels.tiles import LoraTiles
 
 
@@ -22,16 +23,22 @@ class AdapterBatch:
     """Whether any of them has gains, biases or norms. A batch without pays nothing for those."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Batch:
     """Everything but the activations. It lives at fixed addresses, so that graphs can replay."""
 
     places: TokenPlaces
-    attention: AttentionTiles
-    kv: Sequence[PagedKV]
-    """One for each layer."""
+    token_ids: Tensor
+    """[batch slots, positions]"""
+    attention: Mapping[Heads, AttentionTiles]
+    kv: Mapping[int, PagedKV]
+    """By layer, as `states` is."""
+    sequences: SequenceTiles | None
+    states: Mapping[int, PagedState]
     adapters: AdapterBatch | None
     """None when every row is the base model's."""
+    layer_inputs: Tensor | None = None
+    """[layers, rows, width], which the decoder adds if the model has per-layer embeddings."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from loramux.models.description import ModelDescription
 from loramux.models.formats import rounding
 from loramux.models.formats.quantized import WHOLE_ROW, Quantized
 from loramux.models.formats.rounding import Rounding
-from loramux.models.spec import EMBEDDING, HEAD, ModelSpec, Site
+from loramux.models.spec import EMBEDDING, HEAD, ModelSpec, Rows, Site
 from loramux.models.stored import StoredTensor, list_tensors
 from loramux.models.weight_index import Index, Part, index_weights
 
@@ -34,7 +34,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read_vector(self, site: Site, part: Part) -> Tensor:
-        """A norm's weight, or a bias."""
+        """A norm's weight, a bias, or any other weight that is not a matrix."""
 
     @property
     def is_quantized(self) -> bool:
@@ -49,7 +49,7 @@ class Checkpoint(ABC):
         self, site: Site, part: Part = "weight", rows: slice = ALL, columns: slice = ALL
     ) -> Tensor:
         """Part of any weight or bias as floats, whatever its format."""
-        if part == "bias" or len(self.spec.shape(site) or ()) == 1:
+        if part == "bias" or len(self.spec.shape(site) or ()) != 2:
             return self.read_vector(site, part)[rows]
         stored = self.read_stored(site, rows, columns)
         return stored if isinstance(stored, Tensor) else stored.dequantize()
@@ -69,7 +69,10 @@ def open_checkpoint(
         checkpoint = FileCheckpoint(description, device)
     reader = description.reader
     if reader and random_weights:
-        checkpoint = RoundedCheckpoint(checkpoint, reader.imitate, device)
+        only_experts = reader.name == "mxfp4"
+        checkpoint = RoundedCheckpoint(
+            checkpoint, reader.imitate, device, only_experts=only_experts
+        )
     if quantization == "auto":
         return checkpoint
     # The tensors decide: merging a QLoRA adapter leaves 16 bits under the quantised base's config.
@@ -98,19 +101,21 @@ class FileCheckpoint(Checkpoint):
         return FileCheckpoint, (self.description, self._device)
 
     def read_stored(self, site: Site, rows: slice, columns: slice) -> Tensor | Quantized:
-        source, first_row, expert = self._index[site, "weight"]
-        rows = self._shift(site, rows, first_row)
-        if isinstance(source, StoredTensor):
-            return source.read_part(*([] if expert is None else [expert]), rows, columns)
-        matrix = source.read(self._device)
-        if not matrix.has_finite_scales():
-            raise ModelError(f"A scale of {site} is NaN or infinite. Quantise the model again")
-        return matrix.cut(rows, columns)
+        source, own_rows = self._index[site, "weight"]
+        picked = _pick(own_rows, rows)
+        if not isinstance(source, StoredTensor):
+            matrix = source.read(self._device)
+            if not matrix.has_finite_scales():
+                raise ModelError(f"A scale of {site} is NaN or infinite. Quantise the model again")
+            return matrix.cut(picked, columns)
+        if isinstance(picked, slice):
+            return source.read_part(picked, columns)
+        return source.read_part(ALL, columns)[picked]
 
     def read_vector(self, site: Site, part: Part) -> Tensor:
-        source, first_row, _ = self._index[site, part]
+        source, own_rows = self._index[site, part]
         assert isinstance(source, StoredTensor)
-        return source.read_part(self._shift(site, ALL, first_row))
+        return source.read_part(ALL)[own_rows]
 
     @property
     def is_quantized(self) -> bool:
@@ -125,10 +130,13 @@ class FileCheckpoint(Checkpoint):
         tensors = list_tensors(self.description.fetch_weights())
         return index_weights(tensors, self.spec, self.description.reader)
 
-    def _shift(self, site: Site, rows: slice, first_row: int) -> slice:
-        """From a site's rows to those of the tensor that holds them."""
-        start, stop, _ = rows.indices((self.spec.shape(site) or [0])[0])
-        return slice(first_row + start, first_row + stop)
+
+def _pick(own_rows: Rows, rows: slice) -> Rows:
+    """From a site's `rows` to those of the tensor that holds the site in its `own_rows`."""
+    if isinstance(own_rows, Tensor):
+        return own_rows[rows]
+    picked = range(own_rows.start, own_rows.stop)[rows]
+    return slice(picked.start, picked.stop)
 
 
 class RandomCheckpoint(Checkpoint):
@@ -150,7 +158,9 @@ class RandomCheckpoint(Checkpoint):
     def read_vector(self, site: Site, part: Part) -> Tensor:
         shape = self.spec.shape(site)
         assert shape is not None
-        return torch.full(shape[:1], float(part == "weight"), device=self._device)
+        if part == "bias":
+            return torch.zeros(shape[0], device=self._device)
+        return torch.ones(shape, device=self._device)
 
 
 class RoundedCheckpoint(Checkpoint):
@@ -166,10 +176,11 @@ class RoundedCheckpoint(Checkpoint):
         round_matrix: Rounding,
         device: torch.device,
         block_size: int = 0,
+        only_experts: bool = False,
     ) -> None:
         self.spec = original.spec
         self._original, self._round = original, round_matrix
-        self._device, self._block_size = device, block_size
+        self._device, self._block_size, self._only_experts = device, block_size, only_experts
 
     def read_stored(self, site: Site, rows: slice, columns: slice) -> Tensor | Quantized:
         if not self._is_rounded(site):
@@ -190,4 +201,6 @@ class RoundedCheckpoint(Checkpoint):
 
     def _is_rounded(self, site: Site) -> bool:
         linear = self.spec.linear(site)
-        return linear is not None and not linear.is_router
+        if linear is None or linear.is_router:
+            return False
+        return linear.num_experts > 0 or not self._only_experts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,12 +17,12 @@ from loramux.models.families import parse_spec
 from loramux.models.formats.readers import find_reader
 from loramux.models.formats.readers.reader import Reader
 from loramux.models.spec import ModelSpec
-from loramux.models.stored import list_weight_files, read_json
+from loramux.models.stored import list_keys, list_weight_files, read_json
 from loramux.progress import LateBar
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "recipe.yaml"]
 _OTHER_FOLDERS = ["original/*", "onnx/*"]  # the same model for other programs
-_WEIGHT_FILES = ["model*.safetensors", "gptq_model*.safetensors"]
+_WEIGHT_FILES = ["model.safetensors", "gptq_model*.safetensors"]  # and those in an index
 _QUANTIZATION_FILES = {  # where some quantisers put their settings, and the `quant_method` of each
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -60,9 +61,11 @@ class ModelDescription:
         generation_file = folder / "generation_config.json"
         generation = read_json(generation_file) if generation_file.exists() else {}
         stop = generation.get("eos_token_id")
-        stop = config.get("eos_token_id") if stop is None else stop
+        for fields in (config, config.get("text_config")):
+            if stop is None and isinstance(fields, dict):
+                stop = fields.get("eos_token_id")
         quantization = config.pop("quantization_config", None) or _find_quantization(folder, config)
-        spec = parse_spec(config)
+        spec = parse_spec(config, stores_head=lambda: _stores_head(model, folder))
         reader = find_reader(quantization) if quantization else None
         stop_token_ids = frozenset(
             token_id
@@ -85,10 +88,23 @@ class ModelDescription:
 
     def fetch_weights(self) -> Path:
         """Download the weights if need be, and return their folder."""
-        if Path(self.model).expanduser().is_dir():
-            return self.folder
-        # A snapshot's folder is named for its commit, which keeps the weights with their config.
-        return _locate(self.model, self.folder.name, _WEIGHT_FILES)
+        return _fetch_weights(self.model, self.folder)
+
+
+def _fetch_weights(model: str, folder: Path) -> Path:
+    if Path(model).expanduser().is_dir():
+        return folder
+    # A snapshot's folder is named for its commit, which keeps the weights with their config.
+    names = [*_WEIGHT_FILES, *map(glob.escape, list_weight_files(folder))]
+    return _locate(model, folder.name, names)
+
+
+def _stores_head(model: str, folder: Path) -> bool:
+    if not (folder / "model.safetensors.index.json").exists():
+        folder = _fetch_weights(model, folder)
+    with suppress(ModelError):  # whoever needs the weights will say what is wrong with them
+        return any("lm_head." in key for key in list_keys(folder))
+    return False
 
 
 def _find_quantization(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -4,12 +4,14 @@ Loading the base, packing an adapter and launching kernels all read this one des
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from loramux.errors import SettingsError
+from loramux.models.blocks.mixer_specs import AttentionSpec
 from loramux.models.blocks.specs import LinearSpec, Split
-from loramux.models.pages import PageLayout
+from loramux.models.pages import KvShape, PageLayout
 from loramux.models.parallel import TensorParallel
-from loramux.models.spec import EMBEDDING, HEAD, ModelSpec, Site
+from loramux.models.spec import EMBEDDING, HEAD, LAYER_INPUT_PROJECTION, ModelSpec, Site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,14 @@ class Projection:
         return self.entry + 2 * ((expert or 0) * len(self.sites) + slice_index)
 
 
+class Heads(NamedTuple):
+    """One shard's part of an attention layer."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+
 def length(part: slice) -> int:
     return int(part.stop - part.start)
 
@@ -63,18 +73,22 @@ class ShardLayout:
         self.spec = spec
         self.parallel = parallel
         self.shards_lora = full_lora_sharding and parallel.size > 1
-        # One pool page holds every layer's KV, so all layers must have the same heads.
-        ((num_heads, num_kv_heads, self.head_dim),) = {
-            (layer.mixer.num_heads, layer.mixer.num_kv_heads, layer.mixer.head_dim)
-            for layer in spec.layers
-        }
-        self.num_heads = num_heads // parallel.size
-        self.num_kv_heads = max(num_kv_heads // parallel.size, 1)
-        self.page = PageLayout(spec.num_layers, self.num_kv_heads, self.head_dim, fp8_kv)
+        self.heads: dict[int, Heads] = {}
+        """By layer."""
+        kv, states = {}, {}
+        for index, mixer in enumerate(layer.mixer for layer in spec.layers):
+            if isinstance(mixer, AttentionSpec):
+                num_heads = mixer.num_heads // parallel.size
+                num_kv_heads = max(mixer.num_kv_heads // parallel.size, 1)
+                self.heads[index] = Heads(num_heads, num_kv_heads, mixer.head_dim)
+                if mixer.kv_layer is None:
+                    kv[index] = KvShape(mixer.window, num_kv_heads, mixer.head_dim)
+            else:
+                states[index] = mixer.state(parallel.size)
+        self.page = PageLayout(kv, states, fp8_kv)
         self.vocabulary = parallel.share(spec.vocab_size)
         self.num_entries = 0
-        self.slices: dict[Site, tuple[Projection, int]] = {}
-        """For each linear layer (with its expert left out), its projection and its index there."""
+        self._slices: dict[Site, tuple[Projection, int]] = {}
 
         self.layers = [
             {name: self._add(linear, index) for name, linear in layer.linears.items()}
@@ -86,10 +100,16 @@ class ShardLayout:
         self.embedding = self._add(
             LinearSpec({EMBEDDING.name: hidden_size}, vocab_size, Split.NONE)
         )
+        outer = spec.linear(LAYER_INPUT_PROJECTION)
+        self.layer_input_projection = self._add(outer) if outer else None
         self.norm_entries = {site: self._take_entry() for site in spec.norm_sites()}
         self.table_entries = {site: self._take_entry() for site in (EMBEDDING, HEAD)}
         self.token_row_entries = {site: self._take_entry() for site in (EMBEDDING, HEAD)}
         self.head_bias_entry = self._take_entry()
+
+    def find_slice(self, site: Site) -> tuple[Projection, int]:
+        """A linear layer's projection, and its index there."""
+        return self._slices[site._replace(expert=0) if site.expert else site]
 
     def _add(self, linear: LinearSpec, layer: int | None = None) -> Projection:
         parallel, split = self.parallel, linear.split
@@ -118,7 +138,11 @@ class ShardLayout:
             entry=self.num_entries,
         )
         self.num_entries = projection.bias_entry + 1
-        self.slices |= {site: (projection, index) for index, site in enumerate(projection.sites)}
+        for index, site in enumerate(projection.sites):
+            self._slices[site._replace(expert=0 if linear.num_experts else None)] = (
+                projection,
+                index,
+            )
         return projection
 
     def _share(self, width: int, head_dim: int) -> slice:
@@ -136,20 +160,16 @@ class ShardLayout:
 
 def shard_counts(spec: ModelSpec) -> list[int]:
     """The values of `tensor_parallel` that divide a model's attention heads."""
-    mixer = spec.layers[0].mixer
-    return [
-        count
-        for count in range(1, mixer.num_heads + 1)
-        if mixer.num_heads % count == 0
-        and (mixer.num_kv_heads % count == 0 or count % mixer.num_kv_heads == 0)
-    ]
+    mixers = {layer.mixer for layer in spec.layers}
+    counts = range(1, spec.attention[0].num_heads + 1)
+    return [count for count in counts if all(mixer.divides_among(count) for mixer in mixers)]
 
 
 def _check_divisible(spec: ModelSpec, size: int) -> None:
-    if size not in shard_counts(spec):
-        mixer = spec.layers[0].mixer
-        raise SettingsError(
-            f"tensor_parallel={size} does not divide this model's {mixer.num_heads} attention "
-            f"heads and {mixer.num_kv_heads} KV heads. These do: {shard_counts(spec)}",
-            "tensor_parallel",
-        )
+    for layer in spec.layers:
+        if not layer.mixer.divides_among(size):
+            raise SettingsError(
+                f"tensor_parallel={size} does not divide this model's "
+                f"{layer.mixer.describe_heads()}. These do: {shard_counts(spec)}",
+                "tensor_parallel",
+            )

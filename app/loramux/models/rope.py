@@ -24,6 +24,11 @@ class RopeSpec:
             return None
         return int(self.parameters["original_max_position_embeddings"])
 
+    def switched_off(self) -> "RopeSpec":
+        """For a layer without positions (NoPE): every angle is 0."""
+        parameters = {"rope_type": "proportional", "rope_theta": 1.0, "partial_rotary_factor": 0}
+        return RopeSpec(parameters, self.rotary_dim, self.max_positions)
+
 
 # Each rule maps unscaled frequencies to scaled ones, and a gain on the cosines and sines.
 _Scaled = tuple[Tensor, float]
@@ -72,6 +77,13 @@ def _longrope(frequencies: Tensor, spec: RopeSpec) -> _Scaled:
     return frequencies / factors, rope.get("attention_factor") or math.sqrt(1 + growth)
 
 
+def _proportional(frequencies: Tensor, spec: RopeSpec) -> _Scaled:
+    """Only the fastest pairs turn. Unlike in partial rotary, pairs still span the whole head."""
+    num_turning = int(spec.parameters.get("partial_rotary_factor", 1.0) * spec.rotary_dim // 2)
+    turns = torch.arange(len(frequencies)) < num_turning
+    return frequencies * turns / spec.parameters.get("factor", 1.0), 1.0
+
+
 def _stretch(spec: RopeSpec) -> float:
     original = spec.parameters["original_max_position_embeddings"]
     return float(spec.parameters.get("factor") or spec.max_positions / original)
@@ -83,7 +95,18 @@ SCALING_RULES: dict[str, Callable[[Tensor, RopeSpec], _Scaled]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
+
+
+def query_gains(spec: RopeSpec, num_positions: int) -> Tensor | None:
+    """Llama 4's sharpening of far positions, float32 [num_positions]. None if all would be 1."""
+    beta = spec.parameters.get("llama_4_scaling_beta")
+    original = spec.parameters.get("original_max_position_embeddings", num_positions)
+    if not beta or num_positions <= original:
+        return None
+    gains: Tensor = 1 + beta * torch.log1p((torch.arange(num_positions) // original).float())
+    return gains
 
 
 def rope_table(spec: RopeSpec, num_positions: int) -> Tensor:

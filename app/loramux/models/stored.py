@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.errors import ModelError
+from loramux.models.names import is_needed
 
 FLOATS = ("F16", "BF16", "F32", "F64")
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,26 @@ class StoredTensor:
     key: str
     dtype: str
     shape: list[int]
+    expert: int | None = None
+    """If it stands for one expert's part of the file's tensor."""
+    is_transposed: bool = False
+
+    def of_expert(self, expert: int, is_transposed: bool) -> "StoredTensor":
+        shape = self.shape[:0:-1] if is_transposed else self.shape[1:]
+        return replace(self, shape=shape, expert=expert, is_transposed=is_transposed)
 
     def read(self, device: torch.device) -> Tensor:
+        if self.expert is not None:
+            return self.read_part(*[slice(None)] * len(self.shape)).to(device)
         tensor: Tensor = self.file.get_tensor(self.key)
         return tensor.to(device)
 
-    def read_part(self, *index: int | slice) -> Tensor:
+    def read_part(self, *index: slice) -> Tensor:
         """Touches only that part of the file."""
-        tensor: Tensor = self.file.get_slice(self.key)[index]
-        return tensor
+        expert = () if self.expert is None else (self.expert,)
+        in_file = index[::-1] if self.is_transposed else index
+        tensor: Tensor = self.file.get_slice(self.key)[*expert, *in_file]
+        return tensor.T if self.is_transposed else tensor
 
     def expect(self, dtypes: Collection[str], *shapes: Sequence[int]) -> None:
         """With no `shapes`, any will do."""
@@ -72,13 +85,25 @@ class StoredModule:
 
 
 def list_weight_files(folder: Path) -> list[str]:
-    listing = folder / "model.safetensors.index.json"
+    """Those that hold anything of the text model."""
+    listing = folder / _INDEX
     if (folder / "model.safetensors").exists():
         return ["model.safetensors"]
     if listing.exists():
-        return sorted(set(read_json(listing).get("weight_map", {}).values()))
+        return sorted({name for key, name in _read_weight_map(folder).items() if is_needed(key)})
     autogptq_files = sorted(file.name for file in folder.glob("gptq_model*.safetensors"))
     return autogptq_files or ["model.safetensors"]
+
+
+def list_keys(folder: Path) -> list[str]:
+    """The tensors' names, from the index if there is one, so that no weights need be there."""
+    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+        return [tensor.key for tensor in list_tensors(folder)]
+    return list(_read_weight_map(folder))
+
+
+def _read_weight_map(folder: Path) -> dict[str, str]:
+    return dict(read_json(folder / _INDEX).get("weight_map", {}))
 
 
 def list_tensors(folder: Path) -> list[StoredTensor]:

@@ -6,15 +6,17 @@ one batch of each kind has run. Offsets into the pool are 64-bit.
 
 from loramux_kernels.gpu.adapter_rows import adapter_rows
 from loramux_kernels.gpu.attention import attention, prefill_tile_rows
+from loramux_kernels.gpu.causal_conv import causal_conv
+from loramux_kernels.gpu.delta_rule import delta_rule
 from loramux_kernels.gpu.dequantize import dequantize
 from loramux_kernels.gpu.elementwise import (
     add_rms_norm,
     finish_product,
     quantize_rows,
-    silu_and_multiply,
 )
 from loramux_kernels.gpu.experts import grouped_gemm, routed_tiles
 from loramux_kernels.gpu.fp8 import multiplies_fp8
+from loramux_kernels.gpu.gates import activate_and_multiply, gate_heads
 from loramux_kernels.gpu.gemm import linear
 from loramux_kernels.gpu.quantized_gemm import quantized_grouped_gemm, quantized_linear
 from loramux_kernels.gpu.rope import rope_and_store
@@ -25,11 +27,15 @@ CAPTURABLE = True
 
 __all__ = [
     "CAPTURABLE",
+    "activate_and_multiply",
     "adapter_rows",
     "add_rms_norm",
     "attention",
+    "causal_conv",
+    "delta_rule",
     "dequantize",
     "finish_product",
+    "gate_heads",
     "grouped_gemm",
     "linear",
     "lora_expand",
@@ -43,5 +49,4 @@ __all__ = [
     "rope_and_store",
     "routed_tiles",
     "sample",
-    "silu_and_multiply",
 ]

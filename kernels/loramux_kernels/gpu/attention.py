@@ -16,17 +16,18 @@ from torch import Tensor
 from loramux_kernels import tiles as columns
 from loramux_kernels.gpu.card import find_card
 from loramux_kernels.gpu.common import (
+    BATCH_SLOT,
+    FIRST_POSITION,
     FIRST_ROW,
     NUM_ROWS,
     TILE_COLUMNS,
+    tanh,
 )
 from loramux_kernels.gpu.fp8 import FP8_MAX, from_fp8, portable
 from loramux_kernels.interface import AttentionTiles
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.tiles import Tiles
 
-BATCH_SLOT = tl.constexpr(columns.BATCH_SLOT)
-FIRST_POSITION = tl.constexpr(columns.FIRST_POSITION)
 FIRST_KEY = tl.constexpr(columns.FIRST_KEY)
 END_KEY = tl.constexpr(columns.END_KEY)
 FIRST_SPLIT = tl.constexpr(columns.FIRST_SPLIT)
@@ -34,6 +35,7 @@ NUM_SPLITS = tl.constexpr(columns.NUM_SPLITS)
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 LOWEST_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _Shape(NamedTuple):
@@ -51,14 +53,26 @@ _PREFILL_QUERIES = 128
 _PREFILL_SHARED_BYTES = 132 * 1024
 
 
-def prefill_tile_rows(queries_per_kv_head: int) -> int:
-    return max(_PREFILL_QUERIES // queries_per_kv_head, 1)
+def prefill_tile_rows(queries_per_kv_head: int, head_dim: int, dtype: torch.dtype) -> int:
+    # A program's queries and running sums take as much room for wider heads as for heads of 128.
+    widening = triton.next_power_of_2(head_dim) * dtype.itemsize // 256 if head_dim > 128 else 1
+    return max(_PREFILL_QUERIES // widening // queries_per_kv_head, 1)
 
 
 def _prefill_shape(device: torch.device) -> _Shape:
     card = find_card(device)
     is_small = card is not None and card.shared_bytes < _PREFILL_SHARED_BYTES
     return _PREFILL_ON_SMALL_CARDS if is_small else _PREFILL
+
+
+@triton.jit
+def _add_sinks(
+    row_sum: tl.tensor, row_max: tl.tensor, sinks_ptr: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    """The softmax's denominator."""
+    if sinks_ptr is not None:
+        row_sum += tl.exp2(tl.load(sinks_ptr + heads) * LOG2_E - row_max)
+    return row_sum
 
 
 @triton.jit
@@ -69,7 +83,7 @@ def _merge_splits(
     SPLIT_STRIDE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Combine, in order, the running sums that the splits of one sequence left in memory."""
     query_ptrs = splits_ptr + tl.arange(0, BLOCK_QUERIES) * (BLOCK_DIM + 16)
     row_max = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
@@ -87,7 +101,7 @@ def _merge_splits(
         row_sum = row_sum * kept + split_row_sum * added
         total = total * kept[:, None] + split_total * added[:, None]
         row_max = new_row_max
-    return total, row_sum
+    return total, row_sum, row_max
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -103,6 +117,8 @@ def _attention_kernel(
     arrivals_ptr: tl.tensor,
     table_stride: tl.tensor,
     scale_log2: tl.tensor,
+    sinks_ptr: tl.tensor,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
@@ -161,6 +177,8 @@ def _attention_kernel(
             if WINDOW:
                 visible &= keys[None, :] > positions - WINDOW
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * score_scales
+            if SOFT_CAP != 0:
+                scores = SOFT_CAP * LOG2_E * tanh(scores * (1 / (SOFT_CAP * LOG2_E)))
             scores = tl.where(visible, scores, float("-inf"))
             new_row_max = tl.maximum(row_max, tl.max(scores, axis=1))
             weights, kept = tl.exp2(scores - new_row_max[:, None]), tl.exp2(row_max - new_row_max)
@@ -173,8 +191,10 @@ def _attention_kernel(
         if kv_scales_ptr is not None:
             total /= FP8_MAX  # which kept the weights from underflowing float16
         num_splits = 1 if splits_ptr is None else tl.load(tile_ptr + NUM_SPLITS)
+        own_heads = kv_head * GROUP + queries % GROUP
         if num_splits == 1:
-            tl.store(out_ptr + offsets, (total / row_sum[:, None]).to(dtype), mask=inside)
+            denominator = _add_sinks(row_sum, row_max, sinks_ptr, own_heads)
+            tl.store(out_ptr + offsets, (total / denominator[:, None]).to(dtype), mask=inside)
         elif splits_ptr is not None:
             # Each split leaves its sums, and the last to arrive merges them, which saves a launch.
             HEAD_STRIDE: tl.constexpr = GROUP * (BLOCK_DIM + 16)
@@ -187,7 +207,7 @@ def _attention_kernel(
             first_split = tl.load(tile_ptr + FIRST_SPLIT) * NUM_KV_HEADS + kv_head
             if tl.atomic_add(arrivals_ptr + first_split, 1, sem="acq_rel") == num_splits - 1:
                 tl.store(arrivals_ptr + first_split, 0)
-                merged, merged_row_sum = _merge_splits(
+                merged, merged_row_sum, merged_row_max = _merge_splits(
                     splits_ptr + first_split * HEAD_STRIDE,
                     num_splits,
                     in_tile,
@@ -195,12 +215,19 @@ def _attention_kernel(
                     BLOCK_QUERIES,
                     BLOCK_DIM,
                 )
+                merged_row_sum = _add_sinks(merged_row_sum, merged_row_max, sinks_ptr, own_heads)
                 attended = merged / merged_row_sum[:, None]
                 tl.store(out_ptr + offsets, attended.to(dtype), mask=inside)
 
 
 def attention(
-    queries: Tensor, kv: PagedKV, tiles: AttentionTiles, scale: float, window: int
+    queries: Tensor,
+    kv: PagedKV,
+    tiles: AttentionTiles,
+    scale: float,
+    window: int,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     _, num_kv_heads, _, page_tokens, head_dim = kv.pages.shape
     group = queries.shape[1] // num_kv_heads
@@ -222,6 +249,8 @@ def attention(
             tiles.arrivals,
             kv.block_tables.stride(0),
             scale * math.log2(math.e),
+            sinks,
+            SOFT_CAP=float(soft_cap),
             WINDOW=window,
             PAGE_STRIDE=kv.pages.stride(0),
             PAGE_TOKENS=page_tokens,
@@ -229,7 +258,7 @@ def attention(
             GROUP=group,
             HEAD_DIM=head_dim,
             BLOCK_QUERIES=max(triton.next_power_of_2(work.max_rows * group), 16),
-            BLOCK_KEYS=16 if queries.dtype == torch.float32 else shape.keys // shrinkage,
+            BLOCK_KEYS=16 if queries.dtype == torch.float32 else max(shape.keys // shrinkage, 16),
             BLOCK_DIM=block_dim,
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,

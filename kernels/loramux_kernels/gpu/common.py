@@ -1,10 +1,13 @@
 """Pieces that several kernels share."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from loramux_kernels import operands, tiles
 from loramux_kernels.operands import Product
+from loramux_kernels.paging import PagedState
 
 # A kernel can read a global only if it is a constexpr.
 TILE_COLUMNS = tl.constexpr(tiles.TILE_COLUMNS)
@@ -12,6 +15,8 @@ FIRST_ROW = tl.constexpr(tiles.FIRST_ROW)
 NUM_ROWS = tl.constexpr(tiles.NUM_ROWS)
 EXPERT = tl.constexpr(tiles.EXPERT)
 SLOT = tl.constexpr(tiles.SLOT)
+BATCH_SLOT = tl.constexpr(tiles.BATCH_SLOT)
+FIRST_POSITION = tl.constexpr(tiles.FIRST_POSITION)
 START = tl.constexpr(tiles.START)
 END = tl.constexpr(tiles.END)
 FP8_HEADROOM = tl.constexpr(operands.FP8_HEADROOM)
@@ -26,6 +31,30 @@ def tile_rows(tile_ptr: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tuple[tl.tensor,
     offsets = tl.arange(0, BLOCK_ROWS)
     rows = tl.load(tile_ptr + FIRST_ROW).to(tl.int64) + offsets
     return rows, offsets < tl.load(tile_ptr + NUM_ROWS)
+
+
+class StatePaging(NamedTuple):
+    """The shape of a `PagedState`, as one constant."""
+
+    page_stride: int
+    lines_per_page: int
+    line_width: int
+
+    @classmethod
+    def of(cls, state: PagedState) -> "StatePaging":
+        return cls(state.pages.stride(0), *state.pages.shape[1:])
+
+
+@triton.jit
+def locate_state_line(table_ptr: tl.tensor, line: tl.tensor, PAGING: tl.constexpr) -> tl.tensor:
+    """Where in the pool a line of one sequence's state begins."""
+    page = tl.load(table_ptr + line // PAGING.lines_per_page).to(tl.int64)
+    return page * PAGING.page_stride + line % PAGING.lines_per_page * PAGING.line_width
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1
 
 
 def count_splits(product: Product) -> int:

@@ -3,8 +3,8 @@
 Each finishes the `Product` before it as it loads, so neither LoRA nor a quantised product's scales
 cost a pass over memory. The norm can also round its result to FP8 for the product after it.
 
-The SiLU leaves that to `quantize_rows`. A scale needs a whole row in one program, and with rows as
-wide as the MLP's, doing both at once cost an 8B Llama on an H100 2% of its throughput.
+`gates.py` leaves that to `quantize_rows`. A scale needs a whole row in one program, and with rows
+as wide as the MLP's, doing both at once cost an 8B Llama on an H100 2% of its throughput.
 """
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loramux_kernels.gpu.common import BASE, count_splits, load_product
 from loramux_kernels.gpu.fp8 import fp8_scale, portable, to_fp8
-from loramux_kernels.operands import FP8, Activations, Product
+from loramux_kernels.operands import FP8, Activations, Branch, Product, RmsNorm
 
 # A kernel takes `Activations` as one tuple, which these index.
 VALUES, CODES, SCALES = map(tl.constexpr, range(3))
@@ -42,6 +42,19 @@ def _store_fp8(
     tl.store(out[SCALES] + row, scale)
 
 
+def weight_stride(norm: RmsNorm | None) -> int:
+    return norm.weight.shape[1] if norm and norm.weight.dim() == 2 else 0
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor, weight: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Along the last dimension, in which `x` has zeros past `WIDTH`."""
+    normed = x * tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=len(x.shape) > 1) / WIDTH + eps)
+    return normed * (weight.to(tl.float32) + OFFSET if OFFSET != 0 else weight.to(tl.float32))
+
+
 @triton.jit
 def _add_rms_norm_kernel(
     residual_ptr: tl.tensor,
@@ -50,78 +63,70 @@ def _add_rms_norm_kernel(
     out: tl.tuple,
     branch_scale: tl.tensor,
     eps: tl.tensor,
+    branch_weight_ptr: tl.tensor,
+    stream_scale: tl.tensor,
     NUM_SPLITS: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BRANCH_WEIGHT_STRIDE: tl.constexpr,
+    BRANCH_OFFSET: tl.constexpr,
+    BRANCH_EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     offsets, inside = row * WIDTH + columns, columns < WIDTH
-    weight = tl.load(weight_ptr + row * WEIGHT_STRIDE + columns, mask=inside, other=0.0)
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + row * WEIGHT_STRIDE + columns, mask=inside, other=0.0)
     residual = tl.load(residual_ptr + offsets, mask=inside, other=0.0)
     if branch[BASE] is not None:
         added = load_product(branch, row, columns, inside, WIDTH, NUM_SPLITS)
-        residual = (residual.to(tl.float32) + branch_scale * added).to(residual.dtype)
+        if branch_weight_ptr is not None:
+            branch_weight_ptr += row * BRANCH_WEIGHT_STRIDE
+            branch_weight = tl.load(branch_weight_ptr + columns, mask=inside, other=0.0)
+            added = rms_norm(added, branch_weight, BRANCH_EPS, BRANCH_OFFSET, WIDTH)
+        total = residual.to(tl.float32) + branch_scale * added
+        if stream_scale is not None:
+            total *= stream_scale
+        residual = total.to(residual.dtype)
         tl.store(residual_ptr + offsets, residual, mask=inside)
     x = residual.to(tl.float32)
-    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight.to(tl.float32)
-    normed = normed.to(residual.dtype)
+    if weight_ptr is not None:
+        x = rms_norm(x, weight, eps, OFFSET, WIDTH)
+    normed = x.to(residual.dtype)
     tl.store(out[VALUES] + offsets, normed, mask=inside)
     if out[CODES] is not None:
         _store_fp8(out, row, columns, normed, WIDTH)
 
 
 def add_rms_norm(
-    residual: Tensor,
-    branch: Product | None,
-    branch_scale: float,
-    weight: Tensor,
-    eps: float,
-    with_fp8: bool,
+    residual: Tensor, branch: Branch | None, norm: RmsNorm | None, with_fp8: bool
 ) -> Activations:
     num_rows, width = residual.shape
     values, block = residual.new_empty(num_rows, width), triton.next_power_of_2(width)
     out = _add_room_for_fp8(values) if with_fp8 else Activations(values)
+    product, scale, branch_norm, stream_scale = branch or (None, 1.0, None, 1.0)
     _add_rms_norm_kernel[(num_rows,)](
         residual,
-        tuple(branch or [None]),
-        weight,
+        tuple(product or [None]),
+        norm.weight if norm else None,
         tuple(map(portable, out)),
-        float(branch_scale),
-        eps,
-        NUM_SPLITS=count_splits(branch) if branch else 1,
-        WEIGHT_STRIDE=width if weight.dim() == 2 else 0,
+        float(scale),
+        norm.eps if norm else 0.0,
+        branch_norm.weight if branch_norm else None,
+        None if stream_scale == 1 else float(stream_scale),
+        NUM_SPLITS=count_splits(product) if product else 1,
+        WEIGHT_STRIDE=weight_stride(norm),
+        OFFSET=norm.offset if norm else 0.0,
+        BRANCH_WEIGHT_STRIDE=weight_stride(branch_norm),
+        BRANCH_OFFSET=branch_norm.offset if branch_norm else 0.0,
+        BRANCH_EPS=branch_norm.eps if branch_norm else 0.0,
         WIDTH=width,
         BLOCK=block,
         num_warps=_count_warps(block),
     )
     return out
-
-
-@triton.jit
-def _silu_and_multiply_kernel(
-    gate_up: tl.tuple,
-    out_ptr: tl.tensor,
-    NUM_SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = load_product(gate_up, row, columns, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
-    up = load_product(gate_up, row, columns + WIDTH, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
-    gated = (gate * tl.sigmoid(gate) * up).to(out_ptr.dtype.element_ty)
-    tl.store(out_ptr + row * WIDTH + columns, gated, mask=columns < WIDTH)
-
-
-def silu_and_multiply(gate_up: Product) -> Activations:
-    width = gate_up.base.shape[-1] // 2
-    out = gate_up.base.new_empty(len(gate_up.base), width)
-    _silu_and_multiply_kernel[len(out), triton.cdiv(width, _BLOCK)](
-        tuple(gate_up), out, NUM_SPLITS=count_splits(gate_up), WIDTH=width, BLOCK=_BLOCK
-    )
-    return Activations(out)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from loramux_kernels.gpu.common import count_splits, load_product
 from loramux_kernels.gpu.fp8 import fp8_scale, portable, to_fp8
-from loramux_kernels.interface import HeadNorms, TokenPlaces
+from loramux_kernels.interface import HeadNorms, QkvLayout, TokenPlaces
 from loramux_kernels.operands import Product
 from loramux_kernels.paging import PagedKV
 
@@ -18,10 +18,12 @@ def _norm_weights(
     offsets: tl.tensor,
     mask: tl.tensor,
     is_query: tl.tensor,
+    OFFSET: tl.constexpr,
 ) -> tl.tensor:
     query_weight = tl.load(query_ptr + offsets, mask=mask, other=0.0)
     key_weight = tl.load(key_ptr + offsets, mask=mask, other=0.0)
-    return tl.where(is_query, query_weight, key_weight).to(tl.float32)
+    weights = tl.where(is_query, query_weight, key_weight).to(tl.float32)
+    return weights + OFFSET if OFFSET != 0 else weights
 
 
 @triton.jit
@@ -60,7 +62,12 @@ def _rope_and_store_kernel(
     table_stride: tl.tensor,
     eps: tl.tensor,
     NUM_SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HAS_GATES: tl.constexpr,
+    KEYS_ARE_VALUES: tl.constexpr,
     NORM_STRIDE: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
@@ -90,11 +97,15 @@ def _rope_and_store_kernel(
     in_head = pairs < HEAD_DIM // 2
     inside = (heads < ALL_HEADS) & in_head
 
-    WIDTH: tl.constexpr = ALL_HEADS * HEAD_DIM
     starts = heads * HEAD_DIM
+    if HAS_GATES:
+        starts += tl.minimum(heads, NUM_HEADS) * HEAD_DIM
+    if KEYS_ARE_VALUES:
+        starts = tl.where(is_value, starts - NUM_KV_HEADS * HEAD_DIM, starts)
     first = load_product(qkv, row, starts + first_dims, inside, WIDTH, NUM_SPLITS)
     second = load_product(qkv, row, starts + second_dims, inside, WIDTH, NUM_SPLITS)
-    value_starts, is_key = starts + NUM_KV_HEADS * HEAD_DIM, ~is_query & ~is_value & in_head
+    value_starts = starts if KEYS_ARE_VALUES else starts + NUM_KV_HEADS * HEAD_DIM
+    is_key = ~is_query & ~is_value & in_head
     first_values = load_product(qkv, row, value_starts + first_dims, is_key, WIDTH, NUM_SPLITS)
     second_values = load_product(qkv, row, value_starts + second_dims, is_key, WIDTH, NUM_SPLITS)
     if query_norm_ptr is not None:
@@ -102,10 +113,16 @@ def _rope_and_store_kernel(
         inverse_rms = tl.rsqrt(squares / HEAD_DIM + eps)
         query_norm_ptr += row * NORM_STRIDE
         key_norm_ptr += row * NORM_STRIDE
-        weights = _norm_weights(query_norm_ptr, key_norm_ptr, first_dims, in_head, is_query)
-        first = tl.where(is_value, first, first * inverse_rms * weights)
-        weights = _norm_weights(query_norm_ptr, key_norm_ptr, second_dims, in_head, is_query)
-        second = tl.where(is_value, second, second * inverse_rms * weights)
+        weights = _norm_weights(
+            query_norm_ptr, key_norm_ptr, first_dims, in_head, is_query, NORM_OFFSET
+        )
+        as_value = first * inverse_rms if NORMS_VALUES else first
+        first = tl.where(is_value, as_value, first * inverse_rms * weights)
+        weights = _norm_weights(
+            query_norm_ptr, key_norm_ptr, second_dims, in_head, is_query, NORM_OFFSET
+        )
+        as_value = second * inverse_rms if NORMS_VALUES else second
+        second = tl.where(is_value, as_value, second * inverse_rms * weights)
 
     cos_ptrs = cos_sin_ptr + tl.load(rope_rows_ptr + row) * 2 * HALF + pairs
     cos = tl.load(cos_ptrs, mask=pairs < HALF, other=1.0)
@@ -143,10 +160,13 @@ def rope_and_store(
     cos_sin: Tensor,
     places: TokenPlaces,
     kv: PagedKV,
+    layout: QkvLayout = QkvLayout.QKV,
 ) -> Tensor:
     _, num_kv_heads, _, page_tokens, head_dim = kv.pages.shape
-    all_heads, block_heads = qkv.base.shape[-1] // head_dim, 16
-    num_heads = all_heads - 2 * num_kv_heads
+    width = qkv.base.shape[-1]
+    num_heads = layout.count_query_heads(width // head_dim, num_kv_heads)
+    num_kv_heads = 0 if layout is QkvLayout.Q else num_kv_heads
+    all_heads, block_heads = num_heads + 2 * num_kv_heads, 16 if head_dim <= 128 else 4
     queries = qkv.base.new_empty(len(qkv.base), num_heads, head_dim)
     _rope_and_store_kernel[len(queries), triton.cdiv(all_heads, block_heads)](
         tuple(qkv),
@@ -163,6 +183,11 @@ def rope_and_store(
         kv.block_tables.stride(0),
         norms.eps if norms else 0.0,
         NUM_SPLITS=count_splits(qkv),
+        WIDTH=width,
+        HAS_GATES=layout is QkvLayout.GATED_QKV,
+        KEYS_ARE_VALUES=layout is QkvLayout.QK,
+        NORM_OFFSET=norms.offset if norms else 0.0,
+        NORMS_VALUES=norms is not None and norms.norms_values,
         NORM_STRIDE=head_dim if norms and norms.query_weight.dim() == 2 else 0,
         PAGE_STRIDE=kv.pages.stride(0),
         PAGE_TOKENS=page_tokens,

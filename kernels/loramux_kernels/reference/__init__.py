@@ -2,10 +2,11 @@
 
 from loramux_kernels.reference.attention import attention, prefill_tile_rows, rope_and_store
 from loramux_kernels.reference.elementwise import (
+    activate_and_multiply,
     add_rms_norm,
     finish_product,
+    gate_heads,
     quantize_rows,
-    silu_and_multiply,
 )
 from loramux_kernels.reference.gemm import (
     dequantize,
@@ -15,6 +16,7 @@ from loramux_kernels.reference.gemm import (
     quantized_grouped_gemm,
     quantized_linear,
 )
+from loramux_kernels.reference.recurrent import causal_conv, delta_rule
 from loramux_kernels.reference.sampling import sample
 from loramux_kernels.reference.segmented import (
     adapter_rows,
@@ -28,11 +30,15 @@ CAPTURABLE = False
 
 __all__ = [
     "CAPTURABLE",
+    "activate_and_multiply",
     "adapter_rows",
     "add_rms_norm",
     "attention",
+    "causal_conv",
+    "delta_rule",
     "dequantize",
     "finish_product",
+    "gate_heads",
     "grouped_gemm",
     "linear",
     "lora_expand",
@@ -46,5 +52,4 @@ __all__ = [
     "rope_and_store",
     "routed_tiles",
     "sample",
-    "silu_and_multiply",
 ]

@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux_kernels.operands import FP8, FP8_HEADROOM, FP8_MAX, Activations, Product
+from loramux_kernels.operands import (
+    FP8,
+    FP8_HEADROOM,
+    FP8_MAX,
+    Activation,
+    Activations,
+    Branch,
+    Product,
+    RmsNorm,
+)
 
 
 def evaluate(product: Product) -> Tensor:
@@ -31,24 +40,56 @@ def quantize_rows(x: Tensor) -> Activations:
     return Activations(x, *round_to_fp8(x))
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+def rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
+    """`x` is float32 [rows, width] or [rows, heads, head_dim]."""
+    if norm is None:
+        return x
+    weight = norm.weight.float() + norm.offset if norm.offset else norm.weight
+    return rms(x, norm.eps) * (weight if x.dim() == 2 else weight[..., None, :])
 
 
 def add_rms_norm(
-    residual: Tensor,
-    branch: Product | None,
-    branch_scale: float,
-    weight: Tensor,
-    eps: float,
-    with_fp8: bool,
+    residual: Tensor, branch: Branch | None, norm: RmsNorm | None, with_fp8: bool
 ) -> Activations:
     if branch is not None:
-        residual.copy_(torch.add(residual, evaluate(branch), alpha=branch_scale))
-    normed = rms_norm(residual.float(), weight, eps).to(residual.dtype)
+        added = rms_norm(evaluate(branch.product), branch.norm)
+        total = torch.add(residual, added, alpha=branch.scale)
+        residual.copy_(total if branch.stream_scale == 1 else total * branch.stream_scale)
+    normed = rms_norm(residual.float(), norm).to(residual.dtype, copy=norm is None)
     return quantize_rows(normed) if with_fp8 else Activations(normed)
 
 
-def silu_and_multiply(gate_up: Product) -> Activations:
+def _gate(gate: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    if limit := activation.limit:
+        gate, values = gate.clamp(max=limit), values.clamp(-limit, limit) + 1
+    match activation.function:
+        case "silu" if activation.sharpness == 1:
+            return functional.silu(gate) * values
+        case "silu":
+            return gate * torch.sigmoid(activation.sharpness * gate) * values
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh") * values
+        case "sigmoid":
+            return gate.sigmoid() * values
+
+
+def activate_and_multiply(gate_up: Product, activation: Activation) -> Activations:
     gate, up = evaluate(gate_up).chunk(2, dim=1)
-    return Activations((functional.silu(gate) * up).to(gate_up.base.dtype))
+    return Activations(_gate(gate, up, activation).to(gate_up.base.dtype))
+
+
+def gate_heads(
+    heads: Tensor,
+    norm: RmsNorm | None,
+    gates: Product,
+    activation: Activation,
+    first_column: int,
+    head_stride: int,
+) -> Tensor:
+    _, num_heads, head_dim = heads.shape
+    by_head = evaluate(gates)[:, first_column:].unfold(1, head_dim, head_stride)[:, :num_heads]
+    return _gate(by_head, rms_norm(heads.float(), norm), activation).to(heads.dtype).flatten(1)

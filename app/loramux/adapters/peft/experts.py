@@ -5,6 +5,7 @@ Both pack the factors as A [experts * r, inputs] and B [outputs, r * experts], s
     delta[e] = s * B[:, e::experts] @ A[e * r : (e + 1) * r]
 
 Up to PEFT 0.19.0 inputs and outputs were exchanged, and that product is the delta's transpose.
+A base that itself stores [experts, inputs, outputs] has the layout above under every release.
 """
 
 from typing import NamedTuple
@@ -54,8 +55,9 @@ def read_experts(
         if is_transposed:
             a, b = b.mT, a.mT
         expert_as = a.unbind()
-        for site, rows in zip(pack.sites, b.chunk(len(pack.sites), dim=1), strict=True):
-            for expert, expert_b in enumerate(rows.unbind()):
+        dealt = spec.unstack([site._replace(expert=0) for site in pack.sites])
+        for site, rows in zip(pack.sites, dealt, strict=True):
+            for expert, expert_b in enumerate(b[:, rows].unbind()):
                 delta = LowRank(expert_as[expert], expert_b, scale)
                 deltas[Site(site.name, site.layer, expert)] = delta
     return deltas
@@ -73,7 +75,10 @@ def _identify(module: Module, spec: ModelSpec) -> _Packed:
         if shape is None:
             raise module.wrong_base("is not a module of the base")
         upright = (shape[0] * len(sites), shape[1])
-        if found in (upright, upright[::-1]) and len(a) % spec.num_experts == 0:
+        if spec.experts and spec.experts.is_stored_transposed:
+            if found == upright and len(a) % spec.num_experts == 0:
+                return _Packed(module, parameter, sites, a, b, is_transposed=False)
+        elif found in (upright, upright[::-1]) and len(a) % spec.num_experts == 0:
             is_transposed = None if found[0] == found[1] else found != upright
             return _Packed(module, parameter, sites, a, b, is_transposed)
     raise module.wrong_base(

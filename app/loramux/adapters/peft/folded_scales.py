@@ -11,7 +11,12 @@ from loramux.adapters.files import refusal
 from loramux.adapters.weights import AdapterWeights
 from loramux.models.description import ModelDescription
 
-_FOLDED_NORMS = ("input_layernorm", "post_attention_layernorm")
+_FOLDED_NORMS = (
+    "input_layernorm",
+    "post_attention_layernorm",
+    "pre_feedforward_layernorm",
+    "pre_feedforward_layernorm_2",
+)
 
 
 def warn_of_folded_scales(config: bytes, base: ModelDescription) -> tuple[str, ...]:

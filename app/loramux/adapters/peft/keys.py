@@ -17,7 +17,7 @@ from loramux.adapters.files import refusal
 from loramux.adapters.peft.remedies import ONE_ADAPTER
 from loramux.adapters.peft.unknown_keys import explain_unknown_key
 from loramux.errors import AdapterError
-from loramux.models.names import fused_expert_sites, module_sites
+from loramux.models.names import fused_expert_sites, is_in_tower, module_sites
 from loramux.models.spec import EMBEDDING, HEAD, Site
 
 Role = Literal[
@@ -87,6 +87,17 @@ class _Key(NamedTuple):
     adapter_name: str | None
 
 
+def drop_towers(tensors: dict[str, Tensor], file: str) -> tuple[dict[str, Tensor], int]:
+    """The tensors that text passes through, and the number of the others."""
+    kept = {
+        key: tensor for key, tensor in tensors.items() if not _is_of_tower(key[:_MAX_KEY_LENGTH])
+    }
+    if tensors and not kept:
+        cause = "it adapts only the towers for images or sound, which are not served"
+        raise refusal(file, cause, "Train the language model's layers too")
+    return kept, len(tensors) - len(kept)
+
+
 def group_by_module(tensors: dict[str, Tensor], file: str) -> list[Module]:
     """Sort every tensor under its module, refusing any key that is not understood."""
     modules: dict[str, Module] = {}
@@ -119,9 +130,18 @@ def _refuse_unknown(keys: list[str], num_tensors: int, file: str) -> AdapterErro
     return refusal(file, f"{count}, such as {keys[0]}. {cause}", remedy)
 
 
+def _unwrap(key: str) -> str:
+    return _PREFIX.sub("", _WRAPPERS.sub("", key), count=1)
+
+
+@lru_cache(maxsize=2**16)
+def _is_of_tower(key: str) -> bool:
+    return is_in_tower(_unwrap(key))
+
+
 @lru_cache(maxsize=2**16)  # the adapters of one base have the same keys
 def _parse_key(key: str) -> _Key | None:
-    plain = _PREFIX.sub("", _WRAPPERS.sub("", key), count=1)
+    plain = _unwrap(key)
     for form, role in _KEY_FORMS:
         if found := form.fullmatch(plain):
             path = found["path"]

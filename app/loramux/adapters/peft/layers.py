@@ -19,36 +19,41 @@ def read_layer(
     shapes = [shape for site in module.sites if (shape := base.spec.shape(site))]
     if len(shapes) != len(module.sites):
         raise module.wrong_base("is not a module of the base")
-    heights = [shape[0] for shape in shapes]
-    height = sum(heights)
+    height = sum(shape[0] for shape in shapes)
 
     def split(tensor: Tensor | None) -> list[Tensor | None]:
-        if tensor is None or len(heights) == 1:
-            return [tensor] * len(heights)
-        return list(tensor.split(heights))
+        if tensor is None or len(shapes) == 1:
+            return [tensor] * len(shapes)
+        return [tensor[rows] for rows in base.spec.unstack(module.sites)]
 
     weight = _take_weight(module, height, *shapes[0][1:])
-    if len(shapes[0]) == 1:
+    is_constant = base.spec.is_constant(module.sites[0])
+    if len(shapes[0]) == 1 and not is_constant:
         if weight is not None:
             into.norms[module.sites[0]] = weight
         return
     for site, part in zip(module.sites, split(weight), strict=True):
         if part is not None and not torch.equal(part.float(), base.read(site).cpu().float()):
             raise module.refusal("is saved whole and differs from the base's", MERGE)
+    if is_constant:
+        if module.tensors:
+            raise module.refusal("cannot be adapted: it is not a linear layer or a norm", MERGE)
+        return
 
     bias = module.take("bias", height)
     for site, part in zip(module.sites, split(bias), strict=True):
         if part is not None:
-            if site.name not in base.spec.biased:
+            if site.expert is not None:
+                raise module.refusal("is an expert, with a saved bias", MERGE)
+            if not base.spec.has_bias(site):
                 raise module.wrong_base("has a saved bias, where the base has none")
             into.biases[site] = part
 
     delta = take_delta(module, (height, shapes[0][1]), config, scaling)
     if delta is None:
         return
-    is_routed = module.sites[0].expert is not None or module.sites[0].name == "router"
-    if is_routed and (config.use_dora or config.lora_bias):
-        raise module.refusal("is an expert or a router, with use_dora or lora_bias", MERGE)
+    if module.sites[0].expert is not None and (config.use_dora or config.lora_bias):
+        raise module.refusal("is an expert, with use_dora or lora_bias", MERGE)
     magnitude = take_vector(module, "lora_magnitude_vector", height, "use_dora", config.use_dora)
     lora_bias = take_vector(module, "lora_B.bias", height, "lora_bias", config.lora_bias)
     for site, b, site_magnitude, site_lora_bias in zip(
@@ -63,7 +68,7 @@ def read_layer(
             if (~b.any(1) & (site_magnitude == 0)).any():
                 dora_gain(module, site_magnitude, base.read(site), into.deltas[site])
         if site_lora_bias is not None:
-            if site not in into.biases and site.name in base.spec.biased:
+            if site not in into.biases and base.spec.has_bias(site):
                 into.biases[site] = base.read(site, "bias").cpu()
             earlier = into.biases[site].float() if site in into.biases else 0.0
             into.biases[site] = earlier + delta.scale * site_lora_bias.float()

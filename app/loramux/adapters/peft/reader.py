@@ -9,7 +9,7 @@ from loramux.adapters.files import CONFIG, CONFIG_AND_WEIGHTS, list_adapter_file
 from loramux.adapters.peft.config import AdapterConfig, read_config
 from loramux.adapters.peft.experts import read_experts
 from loramux.adapters.peft.folded_scales import refuse_unfolded_norms
-from loramux.adapters.peft.keys import Module, group_by_module
+from loramux.adapters.peft.keys import Module, drop_towers, group_by_module
 from loramux.adapters.peft.layers import read_layer
 from loramux.adapters.peft.remedies import SAME_RUN
 from loramux.adapters.peft.scaling import Scaling
@@ -55,7 +55,10 @@ def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool)
     _, file, *_ = list_adapter_files(folder, label)
     config = read_config(folder)
     scaling = Scaling(config)
-    modules = group_by_module(read_tensors(folder / file, check_values), file)
+    tensors, num_in_towers = drop_towers(read_tensors(folder / file, check_values), file)
+    modules = group_by_module(tensors, file)
+    unused = [module for module in modules if any(map(base.spec.is_unused, module.sites))]
+    modules = [module for module in modules if not any(map(base.spec.is_unused, module.sites))]
     has_saved_biases = any("bias" in module.tensors for module in modules)
 
     by_sites = {module.sites: module for module in modules}
@@ -75,12 +78,25 @@ def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool)
         if module.tensors:
             raise module.refusal(f"has no use for its {', '.join(module.tensors)}", SAME_RUN)
 
-    if base.description:
+    if weights.norms and base.description:
         trained_on = str((config.model_extra or {}).get("base_model_name_or_path") or "")
         refuse_unfolded_norms(weights, trained_on, base.description, file)
+    weights.notes.extend(_note_skipped(file, num_in_towers, unused))
     if config.alora_invocation_tokens:
         _check_activated(weights, config, has_saved_biases)
     return dataclasses.replace(weights, invocation_token_ids=tuple(config.alora_invocation_tokens))
+
+
+def _note_skipped(file: str, num_in_towers: int, unused: list[Module]) -> Iterator[str]:
+    if num_in_towers:
+        yield f"{file}: {num_in_towers} tensors of the towers for images or sound are skipped"
+    ups = {module.path: module.tensors.get("lora_B") for module in unused}
+    if trained := [path for path, b in ups.items() if b is not None and b.any()]:
+        yield (
+            f"{file}: {len(trained)} modules such as {trained[0]} were trained but never run, "
+            "since their layers read an earlier one's keys and values. If training ran them, as "
+            "transformers 5.5.0 could, the answers will differ from those of training"
+        )
 
 
 def _check_activated(weights: AdapterWeights, config: AdapterConfig, saved_biases: bool) -> None:

@@ -59,7 +59,7 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
     for name in names:
         if name.endswith(".jinja"):
             _check_text(folder / name)
-    warnings = _warn_of_no_effect(weights)
+    warnings = [*weights.notes, *_warn_of_no_effect(weights)]
     if unknown := read_config(folder).unknown_fields:
         warnings.append(f"{CONFIG}: unknown fields are ignored: {', '.join(unknown[:20])[:500]}")
     if "tokenizer.json" in names:

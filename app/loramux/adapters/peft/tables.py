@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, rms_norm
 
 from loramux.adapters.peft.factors import dora_gain
 from loramux.adapters.peft.keys import Module
 from loramux.adapters.peft.remedies import MERGE
 from loramux.adapters.weights import AdapterWeights, LowRank, TokenRows
 from loramux.models.checkpoint import Checkpoint
-from loramux.models.spec import HEAD
+from loramux.models.spec import HEAD, ModelSpec
 
 _FEW_ROWS = 1 / 16  # of the vocabulary: up to here, changed rows are kept in place of the table
 _BLOCK_ROWS = 4096
@@ -71,7 +71,7 @@ def add_table(change: SavedTable, vocab_size: int, base: Checkpoint, into: Adapt
             into.tables[site] = torch.cat([kept, absent]) if len(absent) else kept
             token_ids = token_ids[:0]
         token_ids = torch.cat([token_ids, torch.arange(base_size, max(base_size, vocab_size))])
-        token_rows = _final_rows(change, token_ids, gain)
+        token_rows = _final_rows(change, token_ids, gain, base.spec)
     if token_rows is not None and len(token_rows.token_ids):
         into.token_rows[site] = token_rows
 
@@ -89,13 +89,17 @@ def _changed_rows(table: Tensor, original: Tensor) -> Tensor:
     return torch.cat([(ours != theirs.cpu()).any(1) for ours, theirs in blocks]).nonzero()[:, 0]
 
 
-def _final_rows(change: SavedTable, token_ids: Tensor, gain: Tensor | None) -> TokenRows:
+def _final_rows(
+    change: SavedTable, token_ids: Tensor, gain: Tensor | None, spec: ModelSpec
+) -> TokenRows:
     """The rows of `token_ids` and of the trained tokens, with the delta and the gain merged in."""
     assert change.table is not None
     is_head = change.module.sites == (HEAD,)
     if change.trained is not None:
         token_ids = torch.cat([token_ids, change.trained.token_ids]).unique()
     rows = change.table[token_ids].float()
+    if spec.normalizes_lookup and not is_head:
+        rows = rms_norm(rows, (spec.hidden_size,), eps=spec.norm_eps)
     if delta := change.delta:
         by_token, by_feature = (delta.b, delta.a) if is_head else (delta.a.T, delta.b.T)
         rows += delta.scale * by_token[token_ids].float() @ by_feature.float()

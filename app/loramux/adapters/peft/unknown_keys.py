@@ -33,7 +33,9 @@ _KNOWN_KEYS = {
         "That is how Tinker stacks the factors of experts",
         "Convert the adapter to PEFT's format, with one pair of factors for each expert",
     ),
-    r"\.experts\.(?:gate_up|down)_proj$": Explanation("The experts are saved whole", MERGE),
+    r"\.experts\.(?:gate_up|down)_proj(?:_bias)?$": Explanation(
+        "The experts are saved whole", MERGE
+    ),
 }
 
 
@@ -47,7 +49,7 @@ def explain_unknown_key(key: str, is_known: Callable[[str], bool]) -> Explanatio
         if is_known(expected + rest):
             return Explanation(
                 "It was saved from another class than the causal language model, such as the bare "
-                "decoder, a multimodal model or a trainer's wrapper",
+                "decoder or a trainer's wrapper",
                 f"If it was trained on this base, replace {written!r} with {expected!r} at the "
                 "start of the keys",
             )

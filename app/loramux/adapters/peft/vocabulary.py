@@ -70,6 +70,9 @@ def read_vocabulary(
             raise change.module.refusal(cause, _SAVE_BOTH)
         if trained and change.delta is not None:
             raise change.module.refusal("has both LoRA and trainable tokens", MERGE)
+        if trained and spec.normalizes_lookup and change is inward:
+            cause = "has trainable tokens, with which PEFT leaves out this embedding's norm"
+            raise change.module.refusal(cause, "List it under modules_to_save, and train again")
         add_table(change, vocab_size, base, weights)
     return weights
 
@@ -86,6 +89,8 @@ def _find_vocab_size(modules: tuple[Module, ...], config: AdapterConfig, spec: M
     vocab_size = heights[0] if heights else max([spec.vocab_size, *ends])
     if vocab_size > spec.vocab_size + MAX_ADDED_TOKENS:
         raise modules[0].refusal(f"adds more than the limit of {MAX_ADDED_TOKENS:,} tokens", MERGE)
+    if vocab_size > spec.vocab_size and spec.layer_input_width:
+        raise modules[0].refusal("adds tokens, for which the layers have no embeddings", MERGE)
     if vocab_size < spec.vocab_size - _MAX_PADDING_TOKENS:
         cause = f"has a vocabulary of {vocab_size:,} tokens, not {spec.vocab_size:,}"
         raise modules[0].wrong_base(cause)

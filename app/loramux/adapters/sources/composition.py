@@ -23,7 +23,8 @@ from loramux.adapters.sources.tensors import TensorSource
 from loramux.adapters.stored_files import local_folder
 from loramux.adapters.weights import MAX_LORA_RANK, LowRank
 from loramux.models.checkpoint import Checkpoint
-from loramux.models.spec import ATTENTION_LINEARS, EMBEDDING, HEAD, Site
+from loramux.models.names import module_path
+from loramux.models.spec import EMBEDDING, Site
 
 _DELTAS_ONLY = {"embedding_lora", "head_lora", "experts", "router"}
 
@@ -55,7 +56,7 @@ class CompositionSource:
             b = torch.cat([delta.b.float() * delta.scale for delta in deltas], dim=1)
             missing = ranks[_group(site)] - len(a)
             key = "lora_embedding_{}" if site == EMBEDDING else "lora_{}.weight"
-            stem = f"base_model.model.{_module_path(site)}"
+            stem = f"base_model.model.{module_path(site)}"
             tensors[f"{stem}.{key.format('A')}"] = pad(a, (0, 0, 0, missing))
             tensors[f"{stem}.{key.format('B')}"] = pad(b, (0, missing))
         yield from TensorSource(_config(ranks, highest), tensors).read_files()
@@ -95,20 +96,11 @@ def _group(site: Site) -> Site:
     return site if site.expert is None else site._replace(expert=0)
 
 
-def _module_path(site: Site) -> str:
-    if site.layer is None:
-        return "lm_head" if site == HEAD else "model.embed_tokens"
-    block = "self_attn" if site.name in ATTENTION_LINEARS else "mlp"
-    expert = "" if site.expert is None else f"experts.{site.expert}."
-    name = "gate" if site.name == "router" else site.name
-    return f"model.layers.{site.layer}.{block}.{expert}{name}"
-
-
 def _config(ranks: dict[Site, int], highest: int) -> dict[str, object]:
     """Alpha equals the rank everywhere, since the scales are already in B."""
     paths_by_rank = defaultdict(list)
     for site, lora_rank in ranks.items():
-        path = re.escape(_module_path(site)).replace(r"experts\.0", r"experts\.\d+")
+        path = re.escape(module_path(site)).replace(r"experts\.0", r"experts\.\d+")
         paths_by_rank[lora_rank].append(path)
     patterns = {
         f"^({'|'.join(sorted(paths))})": lora_rank

@@ -45,7 +45,7 @@ class ShardGroup:
         )
         self.limits = self.local.limits
         self.scheduler_limits = sizing.limit_scheduler(
-            settings, self.description.spec, self.limits.num_pages, self._device
+            settings, self.description.spec, self.local.cache, self.limits.num_pages, self._device
         )
         self.is_asynchronous = self._device.type == "cuda"
         self.num_graph_steps = 0

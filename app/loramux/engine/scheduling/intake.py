@@ -24,6 +24,9 @@ def check_request(request: Request, spec: ModelSpec, max_model_len: int) -> None
     if request.adapter is None:  # an adapter may add tokens, so its turn comes once it is read
         check_token_ids(request, spec.vocab_size)
     if request.prompt_embeddings is not None:
+        if spec.layer_input_width:
+            message = "Each layer of this model looks up the token ids, which embeddings lack"
+            raise RequestError(message, "prompt")
         shape = tuple(request.prompt_embeddings.shape)
         if shape != (num_tokens, spec.hidden_size):
             expected = f"[{num_tokens} tokens, {spec.hidden_size}]"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from loramux.results import TokenLogprobs
@@ -25,11 +25,19 @@ class NewSequence:
 
 
 class PageGrant(NamedTuple):
-    """One write to a batch slot's block table."""
+    """One write to a batch slot's block tables. The last table lists its recurrent state."""
 
+    table: int
     batch_slot: int
     page_index: int
     page: int
+
+
+class PageCopy(NamedTuple):
+    """A recurrent state is saved or restored."""
+
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
 
 
 class Chunk(NamedTuple):
@@ -51,6 +59,8 @@ class StepPlan:
     page_grants: list[PageGrant]
     chunks: list[Chunk]
     """Ordered by adapter slot."""
+    page_copies: list[PageCopy] = field(default_factory=list)
+    """Made in order, before the chunks run."""
 
 
 @dataclass(frozen=True)

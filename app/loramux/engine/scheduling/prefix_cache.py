@@ -1,74 +1,87 @@
-"""Full pages of KV, kept for later requests that begin the same way."""
+"""Full blocks of KV and snapshots of state, kept for later requests that begin the same way."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Reversible
 from dataclasses import dataclass
 from functools import partial
 
 from loramux.engine.scheduling.page_pool import PagePool
 
+Block = tuple[int, ...]
+"""Pages that are of use only together: 16 tokens of one cache group, or one recurrent state."""
+
 
 @dataclass(slots=True)
-class _CachedPage:
+class _CachedBlock:
     key: bytes
     version: str | None
     num_users: int = 1
 
 
 class PrefixCache:
-    """Finds pages by key (see `Sequence.page_key`), and parks those that no request uses."""
+    """Finds blocks by key (see `Sequence.page_key`), and parks those that no request uses."""
 
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._pages: dict[bytes, int] = {}
-        self._cached: dict[int, _CachedPage] = {}
-        self._pages_by_version: dict[str | None, set[int]] = {}
+        self._blocks: dict[bytes, Block] = {}
+        self._cached: dict[Block, _CachedBlock] = {}
+        self._blocks_by_version: dict[str | None, set[Block]] = {}
         self.num_idle = 0
+        """In pages."""
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached run of `keys` from the start. Nothing is held yet."""
-        pages = []
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._blocks
+
+    def find(self, keys: Iterable[bytes]) -> list[Block]:
+        """The blocks of the longest cached run of `keys` from the start. Nothing is held yet."""
+        blocks = []
         for key in keys:
-            if key not in self._pages:
+            if key not in self._blocks:
                 break
-            pages.append(self._pages[key])
-        return pages
+            blocks.append(self._blocks[key])
+        return blocks
 
-    def hold(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._cached[page].num_users += 1
-            if self._cached[page].num_users == 1:
-                self._pool.unpark(page)
-                self.num_idle -= 1
+    def hold(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            cached = self._cached[block]
+            cached.num_users += 1
+            if cached.num_users == 1:
+                self._pool.unpark(block)
+                self.num_idle -= len(block)
 
-    def offer(self, key: bytes, page: int, version: str | None) -> None:
-        """Share a page that the caller holds. A duplicate of a cached one stays private."""
-        if key not in self._pages:
-            self._pages[key] = page
-            self._cached[page] = _CachedPage(key, version)
-            self._pages_by_version.setdefault(version, set()).add(page)
+    def offer(self, key: bytes, block: Block, version: str | None) -> None:
+        """Share a block that the caller holds. A duplicate of a cached one stays private."""
+        if key not in self._blocks:
+            self._blocks[key] = block
+            self._cached[block] = _CachedBlock(key, version)
+            self._blocks_by_version.setdefault(version, set()).add(block)
 
-    def release(self, pages: list[int]) -> None:
-        """Give up a sequence's pages, cached or private."""
+    def release(self, blocks: Reversible[Block]) -> None:
+        """Give up some of a sequence's blocks, cached or private."""
         # Last first, so that a prefix is evicted from its end and what remains is still of use.
-        for page in reversed(pages):
-            cached = self._cached.get(page)
+        for block in reversed(blocks):
+            cached = self._cached.get(block)
             if cached is None:
-                self._pool.free([page])
+                self._pool.free(block)
                 continue
             cached.num_users -= 1
             if cached.num_users == 0:
-                self._pool.park(page, (page,), partial(self._drop, page))
-                self.num_idle += 1
+                self._pool.park(block, block, partial(self._drop, block))
+                self.num_idle += len(block)
+
+    def discard(self, key: bytes) -> None:
+        """Free a block now, if it is cached and idle."""
+        if key in self._blocks and self._pool.is_parked(self._blocks[key]):
+            self._pool.evict(self._blocks[key])
 
     def forget(self, version: str) -> None:
-        """Free the pages computed under an adapter version that no request uses any more."""
-        for page in list(self._pages_by_version.get(version, ())):
-            self._pool.evict(page)
+        """Free the blocks computed under an adapter version that no request uses any more."""
+        for block in list(self._blocks_by_version.get(version, ())):
+            self._pool.evict(block)
 
-    def _drop(self, page: int) -> None:
-        cached = self._cached.pop(page)
-        del self._pages[cached.key]
-        self._pages_by_version[cached.version].remove(page)
-        if not self._pages_by_version[cached.version]:
-            del self._pages_by_version[cached.version]
-        self.num_idle -= 1
+    def _drop(self, block: Block) -> None:
+        cached = self._cached.pop(block)
+        del self._blocks[cached.key]
+        self._blocks_by_version[cached.version].remove(block)
+        if not self._blocks_by_version[cached.version]:
+            del self._blocks_by_version[cached.version]
+        self.num_idle -= len(block)

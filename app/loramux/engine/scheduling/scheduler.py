@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from loramux.engine.messages import EngineCounters, Output
 from loramux.engine.scheduling.adapter_manager import AdapterManager
+from loramux.engine.scheduling.cache_manager import CacheManager, PageChanges
 from loramux.engine.scheduling.page_pool import PagePool
-from loramux.engine.scheduling.plan import Chunk, NewSequence, PageGrant, StepPlan, StepResult
+from loramux.engine.scheduling.plan import Chunk, NewSequence, StepPlan, StepResult
 from loramux.engine.scheduling.prefix_cache import PrefixCache
 from loramux.engine.scheduling.sequence import NEVER, Sequence
 from loramux.engine.scheduling.waiting import WaitingQueue
 from loramux.errors import LoramuxError, RequestError
+from loramux.models.pages import CacheShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class SchedulerLimits:
     num_adapter_slots: int
     host_cache_bytes: int
     caches_prefixes: bool
+    cache: CacheShape = field(default_factory=CacheShape)
     long_rope_threshold: int | None = None
     balanced_tokens: int = NEVER
     """How many tokens take a step as long to compute as its weights take to read."""
@@ -39,7 +42,7 @@ class _PlanSoFar:
     budget: int
     """How many more tokens the step may take."""
     new_sequences: list[NewSequence] = field(default_factory=list)
-    page_grants: list[PageGrant] = field(default_factory=list)
+    pages: PageChanges = field(default_factory=PageChanges)
     work: list[tuple[Chunk, Sequence]] = field(default_factory=list)
 
 
@@ -56,7 +59,14 @@ class Scheduler:
     ) -> None:
         self._limits = limits
         self._pool = pool
-        self._prefixes = prefixes
+        self._cache = CacheManager(
+            limits.cache,
+            pool,
+            prefixes,
+            page_tokens=limits.page_tokens,
+            max_chunk=limits.max_batch_tokens,
+            caches_prefixes=limits.caches_prefixes,
+        )
         self._adapters = adapters
         self._counters = counters
         self._free_batch_slots = list(reversed(range(limits.max_sequences)))
@@ -82,6 +92,7 @@ class Scheduler:
     def schedule(self) -> tuple[Step | None, list[Output]]:
         """Plan the next step, if anything can run. Also returns the requests that never can."""
         plan = _PlanSoFar(self._budget())
+        self._cache.snapshots.release_copied()
         if self._continue_running(plan) and plan.budget and self._free_batch_slots:
             self._admit_waiting(plan)
         endings = [output for _, output in self._unrunnable]
@@ -90,7 +101,8 @@ class Scheduler:
         if not plan.work:
             return None, endings
         plan.work.sort(key=lambda item: item[0].adapter_slot)
-        whole = StepPlan(plan.new_sequences, plan.page_grants, [chunk for chunk, _ in plan.work])
+        chunks = [chunk for chunk, _ in plan.work]
+        whole = StepPlan(plan.new_sequences, plan.pages.grants, chunks, plan.pages.copies)
         return Step(whole, [sequence for _, sequence in plan.work]), endings
 
     def commit(self, step: Step, result: StepResult) -> list[Output]:
@@ -125,8 +137,7 @@ class Scheduler:
 
     def _continue_running(self, plan: _PlanSoFar) -> bool:
         """Give each running sequence its next chunk. Returns False if memory ran out."""
-        page_tokens, had_room = self._limits.page_tokens, True
-        rope_threshold = self._limits.long_rope_threshold or NEVER
+        had_room, rope_threshold = True, self._limits.long_rope_threshold or NEVER
         for sequence in list(self.running):
             if sequence.batch_slot is None or not plan.budget:
                 continue
@@ -137,14 +148,15 @@ class Scheduler:
             if sequence.num_tokens > rope_threshold and not sequence.long_rope:
                 self._preempt(sequence)
                 continue
-            if sequence.num_tokens > len(sequence.pages) * page_tokens:
+            if sequence.num_tokens > sequence.room:
+                needed = self._cache.trim(sequence)
                 # The newest go first, and none of them has a chunk in this plan yet.
-                while not self._pool.num_available and sequence.batch_slot is not None:
+                while self._pool.num_available < needed and sequence.batch_slot is not None:
                     self._preempt(next(reversed(self.running)))
                     had_room = False
                 if sequence.batch_slot is None:
                     continue
-                self._grant(sequence, self._pool.allocate(1), plan)
+                self._cache.extend(sequence, plan.pages)
             self._add_chunk(sequence, plan)
         return had_room
 
@@ -159,7 +171,7 @@ class Scheduler:
                     continue
             else:
                 assert adapter.info
-                promised_pages += self._pages_for(sequence)
+                promised_pages += self._cache.count_pages(sequence)
                 # It may have been evicted earlier in this very loop, and have to be read again.
                 if adapter.uploading or not adapter.in_host or not self._adapters.can_upload():
                     continue
@@ -192,26 +204,24 @@ class Scheduler:
         return has_all_tokens and (adapter is None or adapter.in_host or bool(adapter.pages))
 
     def _admit(self, sequence: Sequence, plan: _PlanSoFar, promised_pages: int) -> bool:
-        """Start a sequence, with pages for all the tokens that it has, if they can be found."""
+        """Start a sequence, if there are pages for all the tokens that it has."""
         if sequence.num_tokens > (self._limits.long_rope_threshold or NEVER):
             sequence.use_long_rope()
-        cached = self._find_prefix(sequence)
-        needed = self._pages_for(sequence) - len(cached)
-        held = sum(self._pool.is_parked(page) for page in cached)
         if sequence.adapter and self._pool.is_parked(sequence.adapter):
-            held += len(sequence.adapter.pages)
-        if not self._fits(promised_pages + needed + held):
-            return False
+            promised_pages += len(sequence.adapter.pages)
+        prefix = self._cache.find_prefix(sequence)
+        if not self._fits(promised_pages + self._cache.count_to_start(sequence, prefix)):
+            # Restoring a snapshot takes more room than starting afresh, and none will come free.
+            if self.running or not self._fits(promised_pages + self._cache.count_pages(sequence)):
+                return False
+            prefix = self._cache.no_prefix()
 
-        self._prefixes.hold(cached)
         if sequence.adapter:
             self._adapters.start_running(sequence.adapter)
         self.waiting.remove(sequence)
         self.running[sequence] = None
         sequence.batch_slot = batch_slot = self._free_batch_slots.pop()
-        self._grant(sequence, cached + self._pool.allocate(needed), plan)
-        sequence.num_offered_pages = len(cached)
-        sequence.num_computed_tokens = len(cached) * self._limits.page_tokens
+        self._cache.start(sequence, prefix, plan.pages)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(
                 sequence.num_computed_tokens, sequence.num_prompt_tokens
@@ -234,7 +244,7 @@ class Scheduler:
     def _add_chunk(self, sequence: Sequence, plan: _PlanSoFar) -> None:
         assert sequence.batch_slot is not None and sequence.adapter_start is not None
         start = sequence.num_computed_tokens
-        end = min(sequence.num_tokens, start + plan.budget)
+        end = min(sequence.num_tokens, start + plan.budget, sequence.room)
         slot = 0
         if start < sequence.adapter_start:
             end = min(end, sequence.adapter_start)  # a chunk has one adapter, or none
@@ -249,65 +259,34 @@ class Scheduler:
         plan.budget -= end - start
         sequence.num_computed_tokens = end
         sequence.num_tokens += samples
-        if end >= (sequence.num_offered_pages + 1) * self._limits.page_tokens:
-            self._offer_pages(sequence)
-
-    def _offer_pages(self, sequence: Sequence) -> None:
-        """Cache full pages once they are planned: a step writes all KV before it reads any."""
-        if not self._shares_prefixes(sequence):
-            return
-        page_tokens = self._limits.page_tokens
-        num_full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // page_tokens
-        for index in range(sequence.num_offered_pages, num_full):
-            key = sequence.page_key(index, page_tokens)
-            self._prefixes.offer(
-                key, sequence.pages[index], sequence.page_version(index, page_tokens)
-            )
-        sequence.num_offered_pages = num_full
-
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        if not self._shares_prefixes(sequence) or sequence.prompt_logprobs is not None:
-            return []
-        page_tokens = self._limits.page_tokens
-        usable = (sequence.num_tokens - 1) // page_tokens  # the last token must run, for its logits
-        return self._prefixes.find(sequence.page_key(page, page_tokens) for page in range(usable))
-
-    def _shares_prefixes(self, sequence: Sequence) -> bool:
-        return self._limits.caches_prefixes and sequence.request.prompt_embeddings is None
-
-    def _grant(self, sequence: Sequence, pages: list[int], plan: _PlanSoFar) -> None:
-        assert sequence.batch_slot is not None
-        for page in pages:
-            plan.page_grants.append(PageGrant(sequence.batch_slot, len(sequence.pages), page))
-            sequence.pages.append(page)
-
-    def _pages_for(self, sequence: Sequence) -> int:
-        return -(-sequence.num_tokens // self._limits.page_tokens)
+        if end >= (sequence.num_offered_blocks + 1) * self._limits.page_tokens:
+            self._cache.offer(sequence)
 
     def _fits(self, num_pages: int) -> bool:
-        """A page is left for each running sequence to grow into, so that preemption stays rare."""
-        return num_pages + len(self.running) <= self._pool.num_available
+        """A block is left for each running sequence to grow into, so that preemption stays rare."""
+        spare_pages = len(self.running) * self._limits.cache.pages_per_block
+        return num_pages + spare_pages <= self._pool.num_available
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Take back a sequence's batch slot and pages. Its KV is recomputed from its tokens."""
+        """Take back a sequence's batch slot and pages. They are recomputed from its tokens."""
         self._vacate(sequence)
         self.waiting.add(sequence)
         self._counters.preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.batch_slot is not None
-        self._offer_pages(sequence)
-        self._prefixes.release(sequence.pages)
+        self._cache.stop(sequence)
         if sequence.adapter:
             self._adapters.stop_running(sequence.adapter)
         del self.running[sequence]
         self._free_batch_slots.append(sequence.batch_slot)
-        sequence.batch_slot, sequence.pages = None, []
+        sequence.batch_slot = None
 
     def _too_large(self, sequence: Sequence) -> RequestError:
         info = sequence.adapter.info if sequence.adapter else None
+        num_pages = self._cache.count_pages(sequence)
         return RequestError(
-            f"The request does not fit in the pool: it needs {self._pages_for(sequence)} pages for "
+            f"The request does not fit in the pool: it needs {num_pages} pages for "
             f"its tokens and {info.num_pages if info else 0} for its adapter. The pool has "
             f"{self._pool.num_pages}, less those of pinned adapters, and an adapter may take "
             f"{self._limits.max_adapter_pages}. Raise pool_bytes"

@@ -13,6 +13,7 @@ from loramux.results import FinishReason, TokenLogprobs
 if TYPE_CHECKING:
     from loramux.engine.grammar import Constraint
     from loramux.engine.scheduling.adapter_manager import Adapter, PackedInfo
+    from loramux.engine.scheduling.prefix_cache import Block
 
 NEVER = 2**62
 
@@ -41,9 +42,14 @@ class Sequence:
         self.adapter_start: int | None = None if request.adapter else NEVER
         """The first position that the adapter applies to; None until the adapter has been read."""
         self.batch_slot: int | None = None
-        self.pages: list[int] = []
+        self.blocks: list[list[Block]] = []
+        """For each cache group, those that it holds, from its entry in `first_blocks` on."""
+        self.first_blocks: list[int] = []
+        self.state: Block = ()
+        self.room = 0
+        """The position up to which it can run before its pages need another look."""
         self.num_computed_tokens = 0
-        self.num_offered_pages = 0
+        self.num_offered_blocks = 0
         self.num_cached_tokens: int | None = None
         self.long_rope = False
 

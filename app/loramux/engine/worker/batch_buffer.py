@@ -11,21 +11,22 @@ from torch import Tensor
 
 from loramux.engine.scheduling.plan import Chunk
 from loramux.engine.worker.adapter_pages import AdapterPages
+from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import staged
 from loramux.models.batch import AdapterBatch, Batch
-from loramux.models.layout import ShardLayout
+from loramux.models.blocks.parts import Parts
+from loramux.models.layout import Heads
 from loramux_kernels import tiles
-from loramux_kernels.interface import AttentionTiles, Kernels, TokenPlaces
-from loramux_kernels.paging import PagedKV
+from loramux_kernels.interface import AttentionTiles, SequenceTiles, TokenPlaces
 from loramux_kernels.tiles import TILE_COLUMNS, Ints, LoraTiles, Tiles
 
-_LISTS = ("decode", "prefill", "expand", "shrink")
 _ROW_FIELDS = ("batch_slots", "positions", "rope_rows", "slots")
 _ALIGNMENT = 4  # in int32s; Triton compiles a kernel again for a pointer off a 16-byte boundary
 # A graph's grids are fixed, and a program with no tile ends at once. On an H100, 48 to 128 programs
 # made little difference to rank-16 adapters.
 _MOST_PROGRAMS = 96
 _SPARE_SHRINK_PROGRAMS = 15  # for the blocks of a large rank in a small batch
+_RECURRENT_PREFILLS = 8  # that run side by side; each is many programs
 
 
 class BatchShape(NamedTuple):
@@ -54,48 +55,74 @@ class Chunks:
         return np.repeat(column.astype(np.int32), self.lengths)
 
 
+class _Runs(NamedTuple):
+    """Some of those chunks."""
+
+    first_rows: Ints
+    num_rows: Ints
+    batch_slots: Ints
+    first_positions: Ints
+
+
+class _AttentionLists(NamedTuple):
+    """Layers whose heads are alike share their work lists."""
+
+    decode: str
+    prefill: str
+    prefill_rows: int
+    extra_decodes: int
+    arrivals: Tensor
+
+
 class BatchBuffer:
     """One int32 array at a fixed address: the work lists' lengths, the rows' fields, the lists."""
 
     def __init__(
         self,
-        layout: ShardLayout,
-        kernels: Kernels,
-        kv: Sequence[PagedKV],
+        parts: Parts,
+        pool: Tensor,
+        batch_slots: BatchSlots,
         adapters: AdapterPages,
         max_rows: int,
-        num_positions: int,
-        side_stream: torch.cuda.Stream | None,
     ) -> None:
-        self._side_stream = side_stream
+        layout, kernels, device = parts.layout, parts.kernels, pool.device
+        self._side_stream = parts.side_stream
         self._kernels = kernels
-        self._kv = kv
+        self._kv = layout.page.view_kv(pool, batch_slots.block_tables)
+        self._states = layout.page.view_states(pool, batch_slots.block_tables[-1])
+        self._token_ids = batch_slots.token_ids
         self._adapters = adapters
-        self._long_rope_offset = num_positions
-        self._max_sequences = len(kv[0].block_tables)
-        self._num_kv_heads = layout.num_kv_heads
-        self._prefill_rows = kernels.prefill_tile_rows(layout.num_heads // layout.num_kv_heads)
-        self._extra_decodes = tiles.max_extra_decode_tiles(layout.num_kv_heads)
+        self._long_rope_offset = parts.num_positions
+        self._max_sequences = max_sequences = len(batch_slots.token_ids)
 
-        lora_capacity = self._max_sequences + max_rows // kernels.lora_tile_rows(1)
-        sizes = {f"{name}_count": 1 for name in _LISTS} | dict.fromkeys(_ROW_FIELDS, max_rows)
-        sizes["decode"] = (self._max_sequences + self._extra_decodes) * TILE_COLUMNS
-        sizes["prefill"] = (self._max_sequences + max_rows // self._prefill_rows) * TILE_COLUMNS
-        sizes["expand"] = lora_capacity * tiles.EXPAND_LINES * TILE_COLUMNS
+        self._attention: dict[Heads, _AttentionLists] = {}
+        capacities = {}
+        for heads in dict.fromkeys(layout.heads.values()):
+            group = heads.num_heads // heads.num_kv_heads
+            height = kernels.prefill_tile_rows(group, heads.head_dim, parts.dtype)
+            extra = tiles.max_extra_decode_tiles(heads.num_kv_heads)
+            arrivals = self._token_ids.new_zeros(max_sequences + extra, heads.num_kv_heads)
+            names = _AttentionLists(f"decode {heads}", f"prefill {heads}", height, extra, arrivals)
+            self._attention[heads] = names
+            capacities[names.decode] = max_sequences + extra
+            capacities[names.prefill] = max_sequences + max_rows // height
+        if self._states:
+            capacities |= dict.fromkeys(("recurrent decode", "recurrent prefill"), max_sequences)
+        lora_capacity = max_sequences + max_rows // kernels.lora_tile_rows(1)
+        capacities["expand"] = lora_capacity * tiles.EXPAND_LINES
         # Last, since it is far larger than usual need and only its used part is copied.
-        sizes["shrink"] = lora_capacity * adapters.max_rank_blocks * TILE_COLUMNS
+        capacities["shrink"] = lora_capacity * adapters.max_rank_blocks
+
+        sizes = {f"{name}_count": 1 for name in capacities} | dict.fromkeys(_ROW_FIELDS, max_rows)
+        sizes |= {name: capacity * TILE_COLUMNS for name, capacity in capacities.items()}
         self._regions, end = {}, 0
         for name, size in sizes.items():
             self._regions[name] = slice(end, end + size)
             end += -(-size // _ALIGNMENT) * _ALIGNMENT
 
-        device = kv[0].pages.device
         self._host = np.zeros(end, np.int32)
         self._device = torch.zeros(end, dtype=torch.int32, device=device)
         self.field("batch_slots", max_rows).fill_(-1)  # an empty batch, which is safe to warm up on
-        self._arrivals = self._device.new_zeros(
-            sizes["decode"] // TILE_COLUMNS, layout.num_kv_heads
-        )
 
     def measure(self, chunks: Chunks) -> BatchShape:
         """The smallest shape that holds these chunks."""
@@ -120,15 +147,19 @@ class BatchBuffer:
 
         single = chunks.lengths == 1
         columns = (chunks.first_rows, chunks.lengths, chunks.batch_slots, chunks.first_positions)
-        rows, _, batch_slots, first_positions = (column[single] for column in columns)
-        lists = {
-            "decode": tiles.decode_tiles(rows, batch_slots, first_positions, self._num_kv_heads)
-        }
-        if shape.has_prefill:
-            rows, lengths, batch_slots, first_positions = (column[~single] for column in columns)
-            lists["prefill"] = tiles.prefill_tiles(
-                rows, lengths, batch_slots, first_positions, self._prefill_rows
+        decodes = _Runs(*(column[single] for column in columns))
+        prefills = _Runs(*(column[~single] for column in columns)) if shape.has_prefill else None
+        lists = {}  # in the order of their regions
+        for heads, names in self._attention.items():
+            lists[names.decode] = tiles.decode_tiles(
+                decodes.first_rows, decodes.batch_slots, decodes.first_positions, heads.num_kv_heads
             )
+            if prefills:
+                lists[names.prefill] = tiles.prefill_tiles(*prefills, names.prefill_rows)
+        if self._states:
+            lists["recurrent decode"] = tiles.sequence_tiles(*decodes)
+            if prefills:
+                lists["recurrent prefill"] = tiles.sequence_tiles(*prefills)
         if shape.max_lora_rank:
             height = self._kernels.lora_tile_rows(shape.num_rows)
             shrink, expand = tiles.lora_tiles(slots, self._adapters.lora_ranks, height)
@@ -150,16 +181,6 @@ class BatchBuffer:
         batch_slots, positions, rope_rows, slots = (
             self.field(f, shape.num_rows) for f in _ROW_FIELDS
         )
-        max_decodes = min(shape.num_rows, self._max_sequences) + self._extra_decodes
-        prefill_programs = shape.num_rows // self._prefill_rows + 2
-        attention = AttentionTiles(
-            self._list("decode", 1, max_decodes),
-            self._list("prefill", self._prefill_rows, prefill_programs)
-            if shape.has_prefill
-            else None,
-            self._arrivals,
-            self._side_stream,
-        )
         adapters = None
         if shape.max_lora_rank:
             height = self._kernels.lora_tile_rows(shape.num_rows)
@@ -171,7 +192,30 @@ class BatchBuffer:
                 shape.max_lora_rank,
             )
             adapters = AdapterBatch(self._adapters.paged, slots, work, shape.has_vectors)
-        return Batch(TokenPlaces(batch_slots, positions, rope_rows), attention, self._kv, adapters)
+        return Batch(
+            places=TokenPlaces(batch_slots, positions, rope_rows),
+            token_ids=self._token_ids,
+            attention={heads: self._view_attention(heads, shape) for heads in self._attention},
+            kv=self._kv,
+            sequences=self._view_sequences(shape) if self._states else None,
+            states=self._states,
+            adapters=adapters,
+        )
+
+    def _view_attention(self, heads: Heads, shape: BatchShape) -> AttentionTiles:
+        names, prefill = self._attention[heads], None
+        decode = self._list(
+            names.decode, 1, min(shape.num_rows, self._max_sequences) + names.extra_decodes
+        )
+        if shape.has_prefill:
+            num_programs = shape.num_rows // names.prefill_rows + 2
+            prefill = self._list(names.prefill, names.prefill_rows, num_programs)
+        return AttentionTiles(decode, prefill, names.arrivals, self._side_stream)
+
+    def _view_sequences(self, shape: BatchShape) -> SequenceTiles:
+        decode = self._list("recurrent decode", 1, min(shape.num_rows, self._max_sequences))
+        prefill = self._list("recurrent prefill", shape.num_rows, _RECURRENT_PREFILLS)
+        return SequenceTiles(decode, prefill if shape.has_prefill else None)
 
     def _list(self, name: str, max_rows: int, num_programs: int) -> Tiles:
         table = self._device[self._regions[name]].view(-1, TILE_COLUMNS)

@@ -5,6 +5,7 @@ import torch
 
 from loramux.engine.scheduling.plan import NewSequence, StepPlan
 from loramux.engine.worker.copies import staged, to_device
+from loramux.models.pages import PAGE_TOKENS, CacheShape
 
 
 class BatchSlots:
@@ -15,14 +16,15 @@ class BatchSlots:
     """
 
     def __init__(
-        self, max_sequences: int, max_model_len: int, page_tokens: int, device: torch.device
+        self, max_sequences: int, max_model_len: int, cache: CacheShape, device: torch.device
     ) -> None:
         self._device = device
         self.token_ids = torch.zeros(
             max_sequences, max_model_len + 1, dtype=torch.int32, device=device
         )
-        max_pages = -(-max_model_len // page_tokens)
-        self.block_tables = torch.zeros(max_sequences, max_pages, dtype=torch.int32, device=device)
+        num_tables = cache.pages_per_block + bool(cache.state_pages)
+        max_pages = max(-(-max_model_len // PAGE_TOKENS), cache.state_pages)
+        self.block_tables = self.token_ids.new_zeros(num_tables, max_sequences, max_pages)
         self.occupants: dict[int, NewSequence] = {}
         self.has_embeddings = np.zeros(max_sequences, bool)
         self.top_counts = np.zeros(max_sequences, np.int32)
@@ -38,4 +40,5 @@ class BatchSlots:
             self.token_ids[batch_slot, : len(token_ids)].copy_(token_ids, non_blocking=True)
         if plan.page_grants:
             grants = to_device(np.array(plan.page_grants, np.int64), self._device)
-            self.block_tables[grants[:, 0], grants[:, 1]] = grants[:, 2].int()
+            tables, batch_slots, page_indices, pages = grants.unbind(1)
+            self.block_tables[tables, batch_slots, page_indices] = pages.int()

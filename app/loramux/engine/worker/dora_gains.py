@@ -69,11 +69,11 @@ class DoraGains:
 
     def _locate(self, site: Site) -> tuple[Projection, int]:
         """The product that holds a site, and the site's first row there."""
-        projection, index = self._layout.slices[site]
+        projection, index = self._layout.find_slice(site)
         return projection, sum(map(length, projection.outputs[:index]))
 
     def _is_divided(self, site: Site) -> bool:
-        return self._layout.slices[site][0].split is Split.ROW
+        return self._layout.find_slice(site)[0].split is Split.ROW
 
 
 def _add_up(terms: list[SquaredNorms | LoramuxError]) -> SquaredNorms:

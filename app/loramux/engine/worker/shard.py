@@ -24,6 +24,7 @@ from loramux.engine.worker.adapter_loader import AdapterLoader
 from loramux.engine.worker.adapter_pages import AdapterPages, count_adapter_slots
 from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape
 from loramux.engine.worker.batch_slots import BatchSlots
+from loramux.engine.worker.copies import to_device
 from loramux.engine.worker.dora_gains import DoraGains
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
 from loramux.engine.worker.runner import PendingResult, Runner
@@ -36,11 +37,10 @@ from loramux.models.decoder import Decoder
 from loramux.models.description import ModelDescription
 from loramux.models.formats.sharding import check_groups
 from loramux.models.layout import ShardLayout
-from loramux.models.pages import PAGE_TOKENS
 from loramux.models.parallel import TensorParallel
 from loramux_kernels import select_kernels
 from loramux_kernels.interface import Kernels
-from loramux_kernels.operands import Product
+from loramux_kernels.operands import SILU, Product
 from loramux_kernels.tiles import Ints
 
 logger = logging.getLogger(__name__)
@@ -89,28 +89,20 @@ class Shard:
 
         num_pages = min(peers.all_gather(sizing.count_pages(settings, parts)))
         self.pool = _allocate_pool(num_pages, parts)
+        self.cache = parts.layout.page.describe(parts.dtype)
         self.limits = EngineLimits(
-            max_model_len=sizing.fit_model_len(settings, spec, len(self.pool)),
+            max_model_len=sizing.fit_model_len(settings, spec, self.cache, len(self.pool)),
             num_pages=len(self.pool),
             page_bytes=self.pool[0].nbytes,
             device=str(device),
             dtype=str(parts.dtype).removeprefix("torch."),
         )
         max_sequences = sizing.count_batch_slots(settings)
-        batch_slots = BatchSlots(max_sequences, self.limits.max_model_len, PAGE_TOKENS, device)
-        kv = parts.layout.page.view_layers(self.pool, batch_slots.block_tables)
+        batch_slots = BatchSlots(max_sequences, self.limits.max_model_len, self.cache, device)
         adapters = AdapterPages(
             self.pool, parts.layout, parts.kernels, count_adapter_slots(max_sequences)
         )
-        buffer = BatchBuffer(
-            parts.layout,
-            parts.kernels,
-            kv,
-            adapters,
-            settings.max_batch_tokens,
-            parts.num_positions,
-            parts.side_stream,
-        )
+        buffer = BatchBuffer(parts, self.pool, batch_slots, adapters, settings.max_batch_tokens)
         graphs = None
         if parts.kernels.CAPTURABLE and device.type == "cuda":
             _compile_outside_graphs(parts, model, adapters)
@@ -134,6 +126,10 @@ class Shard:
 
     def forward(self, plan: StepPlan) -> bool:
         """Returns whether a CUDA graph ran the step."""
+        for copy in plan.page_copies:
+            sources, targets = to_device(np.array(copy, np.int64), self.device)
+            words = self.pool.view(torch.int32)
+            words.index_copy_(0, targets, words.index_select(0, sources))
         return self.runner.forward(plan)
 
     def sample(self, masks: Mapping[int, Ints]) -> PendingResult:
@@ -172,7 +168,7 @@ def _load_kernels(device: torch.device) -> Kernels:
     """Launch one now, so that a machine that cannot build them fails before the weights load."""
     try:
         kernels = select_kernels(device)
-        kernels.silu_and_multiply(Product(torch.zeros(1, 32, device=device)))
+        kernels.activate_and_multiply(Product(torch.zeros(1, 32, device=device)), SILU)
     except (RuntimeError, OSError, CalledProcessError) as error:
         if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
             raise

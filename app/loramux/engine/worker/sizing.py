@@ -1,5 +1,6 @@
 """What the settings left open: the device, the dtype, and how much memory to take."""
 
+import bisect
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,12 @@ from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter
 from loramux.errors import SettingsError
 from loramux.models.blocks.parts import Parts
 from loramux.models.layout import ShardLayout
-from loramux.models.pages import PAGE_TOKENS
+from loramux.models.pages import PAGE_TOKENS, CacheShape
 from loramux.models.spec import ModelSpec
 
 GIB = 2**30
 _CPU_POOL_BYTES = GIB
-_MOST_DEFAULT_PAGES = 2**17  # two million tokens; only a tiny model's pages would be more
+_MOST_DEFAULT_TOKENS = 2**21  # only a tiny model's pool would hold more
 _GPU_HEADROOM = 0.05  # of the card: for the graphs themselves, cuBLAS, NCCL and fragmentation
 _CONTAINER_LIMITS = (  # under cgroups 2 and 1
     Path("/sys/fs/cgroup/memory.max"),
@@ -65,7 +66,11 @@ def count_batch_slots(settings: EngineSettings) -> int:
 
 
 def limit_scheduler(
-    settings: EngineSettings, spec: ModelSpec, num_pages: int, device: torch.device
+    settings: EngineSettings,
+    spec: ModelSpec,
+    cache: CacheShape,
+    num_pages: int,
+    device: torch.device,
 ) -> SchedulerLimits:
     max_sequences = count_batch_slots(settings)
     return SchedulerLimits(
@@ -76,7 +81,8 @@ def limit_scheduler(
         num_adapter_slots=count_adapter_slots(max_sequences),
         host_cache_bytes=choose_host_cache_bytes(settings, device),
         caches_prefixes=settings.prefix_cache,
-        long_rope_threshold=spec.layers[0].mixer.rope.long_threshold,
+        cache=cache,
+        long_rope_threshold=spec.attention[0].rope.long_threshold,
         balanced_tokens=_count_balanced_tokens(spec),
     )
 
@@ -105,19 +111,28 @@ def count_pages(settings: EngineSettings, parts: Parts) -> int:
         if parts.checkpoint.is_quantized:  # a large step unpacks a matrix, in a graph or outside
             gate_up = 2 * layout.spec.intermediate_size * layout.spec.hidden_size
             pool_bytes -= 2 * gate_up * dtype.itemsize // layout.parallel.size
-    return min(max(pool_bytes, 0) // page_bytes, _MOST_DEFAULT_PAGES)
+    cache = layout.page.describe(dtype)
+    most_pages = _MOST_DEFAULT_TOKENS // PAGE_TOKENS * cache.pages_per_block
+    most_pages += 2 * count_batch_slots(settings) * cache.state_pages
+    return min(max(pool_bytes, 0) // page_bytes, most_pages)
 
 
-def fit_model_len(settings: EngineSettings, spec: ModelSpec, num_pages: int) -> int:
+def fit_model_len(
+    settings: EngineSettings, spec: ModelSpec, cache: CacheShape, num_pages: int
+) -> int:
     """The longest sequence to accept: the model's, unless the pool is too small for it."""
-    wanted, room = choose_model_len(settings, spec), num_pages * PAGE_TOKENS
-    if room < (settings.max_model_len or PAGE_TOKENS):
+    wanted, max_chunk = choose_model_len(settings, spec), settings.max_batch_tokens
+    lengths = range(1, wanted + 1)
+    room = bisect.bisect(
+        lengths, num_pages, key=lambda length: cache.count_pages(length, max_chunk)
+    )
+    if room < (settings.max_model_len or min(PAGE_TOKENS, wanted)):
         raise SettingsError(
             f"The pool holds {room} tokens, too few for a sequence of {wanted}. Raise pool_bytes, "
             "lower max_model_len, or free some of the device's memory",
             "pool_bytes",
         )
-    return min(wanted, room)
+    return room
 
 
 def choose_host_cache_bytes(settings: EngineSettings, device: torch.device) -> int:
@@ -141,6 +156,7 @@ def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.d
     """A generous bound on what steps and tables take besides the weights and the pool."""
     spec, max_sequences = layout.spec, count_batch_slots(settings)
     widths = 8 * spec.hidden_size + 8 * spec.intermediate_size // layout.parallel.size
+    widths += 6 * spec.num_layers * spec.layer_input_width
     row_bytes = widths * dtype.itemsize + 12 * MAX_LORA_RANK * 4
     activations = (
         settings.max_batch_tokens
@@ -149,5 +165,11 @@ def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.d
     )
     logits = 8 * max(max_sequences, 256) * spec.vocab_size * 4
     tables = 4 * count_adapter_slots(max_sequences) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
-    tokens = 5 * max_sequences * choose_model_len(settings, spec)
-    return 2 * activations + logits + tables + tokens  # twice: inside the graphs, and outside
+    cache, num_tokens = (
+        layout.page.describe(dtype),
+        max_sequences * choose_model_len(settings, spec),
+    )
+    tokens = 4 * num_tokens + 4 * num_tokens // PAGE_TOKENS * (cache.pages_per_block + 3)
+    copied_state = cache.state_pages * layout.page.count_elements(dtype) * dtype.itemsize
+    # The activations twice: inside the graphs, and outside.
+    return 2 * activations + logits + tables + tokens + copied_state

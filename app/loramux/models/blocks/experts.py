@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from loramux.models.batch import AdapterBatch, Batch
-from loramux.models.blocks.linear import Adaptable, Linear
+from loramux.models.blocks.linear import Adaptable, Linear, load_bias
 from loramux.models.blocks.parts import Parts
 from loramux.models.blocks.specs import ExpertsSpec
 from loramux.models.formats.weight import ExpertRows
 from loramux.models.layout import Projection
+from loramux.models.spec import Site
 from loramux_kernels.operands import Activations, Product
 from loramux_kernels.tiles import NO_EXPERT, LoraTiles, Tiles
 
@@ -23,29 +24,46 @@ class _ExpertLinear(Adaptable):
     def __init__(self, parts: Parts, projection: Projection) -> None:
         super().__init__(parts, projection)
         self.weight = parts.load_weight(projection)
+        biases = [load_bias(parts, projection, expert) for expert in range(projection.num_experts)]
+        held = [bias for bias in biases if bias is not None]
+        self._biases = torch.stack(held) if held else None
 
     def __call__(self, x: Activations, rows: ExpertRows, adapters: AdapterBatch | None) -> Product:
         if adapters is None:
-            return Product(self.weight.multiply_experts(x, rows))
+            return self._multiply(x, rows)
         delta = self.start_delta(x.values, adapters)
-        return self.finish(Product(self.weight.multiply_experts(x, rows)), delta)
+        return self.finish(self._multiply(x, rows), delta)
+
+    def _multiply(self, x: Activations, rows: ExpertRows) -> Product:
+        product = self.weight.multiply_experts(x, rows)
+        if self._biases is not None:
+            product += self._biases.index_select(0, rows.experts)
+        return Product(product)
 
 
 class MixtureOfExperts:
     """Each token is copied once for each expert that it chooses. Every shard has a part of each."""
 
+    is_divided = True
     takes_fp8 = False  # the rows are rounded once they have been copied
 
     def __init__(self, parts: Parts, layer: int, spec: ExpertsSpec) -> None:
         self._spec, self._kernels = spec, parts.kernels
         projections = parts.layout.layers[layer]
         self._router = Linear(parts, projections["router"])
-        self._gate_up = _ExpertLinear(parts, projections["gate_up"])
-        self._down = _ExpertLinear(parts, projections["down"])
+        self._gate_up = _ExpertLinear(parts, projections["experts.gate_up"])
+        self._down = _ExpertLinear(parts, projections["experts.down"])
+        self._share_scales = None
+        if spec.scales_shares:
+            self._share_scales = parts.place(parts.constant(Site("per_expert_scale", layer)))
 
-    def __call__(self, x: Activations, batch: Batch) -> Product:
+    def __call__(
+        self, x: Activations, batch: Batch, routed_by: Activations | None = None
+    ) -> Product:
         num_chosen, adapters = self._spec.experts_per_token, batch.adapters
-        shares, experts = self._route(x, adapters)
+        shares, experts = self._route(routed_by or x, adapters)
+        if self._share_scales is not None:
+            shares = shares * self._share_scales[experts]
         keys, num_slots = experts.int(), 1
         if adapters:
             num_slots = len(adapters.paged.descriptors)
@@ -54,11 +72,13 @@ class MixtureOfExperts:
         # they would shift the real rows differently on each, and the shards' sums would mix tokens.
         keys.masked_fill_(batch.places.is_padding[:, None], NO_EXPERT)
         keys, order = keys.flatten().sort(stable=True)
-        rows = ExpertRows(self._expert_tiles(keys, num_slots), keys, num_slots)
+        rows = ExpertRows(
+            self._expert_tiles(keys, num_slots), keys, num_slots, self._spec.num_experts
+        )
         adapters = adapters and self._regroup(adapters, keys, num_slots)
 
         gate_up = self._gate_up(Activations(x.values[order // num_chosen]), rows, adapters)
-        gated = self._kernels.silu_and_multiply(gate_up)
+        gated = self._kernels.activate_and_multiply(gate_up, self._spec.activation)
         outputs = self._kernels.finish_product(self._down(gated, rows, adapters))
         by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
         return Product(torch.bmm(shares[:, None], by_token.unflatten(0, (-1, num_chosen)))[:, 0])

@@ -8,6 +8,8 @@ from loramux.models.blocks.parts import Parts
 from loramux.models.blocks.specs import Split
 from loramux.models.formats.weight import Weight
 from loramux.models.layout import Projection, length
+from loramux.models.parallel import TensorParallel
+from loramux_kernels.interface import Kernels
 from loramux_kernels.operands import Activations, Product
 
 
@@ -56,6 +58,24 @@ class Adaptable:
         return dealt.permute(1, 2, 3, 0).flatten(2)[..., :max_lora_rank].contiguous()
 
 
+def load_bias(parts: Parts, projection: Projection, expert: int | None = None) -> Tensor | None:
+    """This shard's part. Of a row layer's shards, which are summed, only the first has any."""
+    is_added_elsewhere = projection.split is Split.ROW and parts.layout.parallel.tp_rank > 0
+    if not projection.has_bias or is_added_elsewhere:
+        return None
+    slices = zip(projection.sites, projection.outputs, strict=True)
+    read = parts.checkpoint.read
+    biases = [read(site._replace(expert=expert), "bias", rows) for site, rows in slices]
+    return parts.place(torch.cat(biases))
+
+
+def sum_shards(kernels: Kernels, parallel: TensorParallel, product: Product) -> Product:
+    """Complete a row layer's product."""
+    if parallel.size == 1:
+        return product
+    return Product(parallel.all_reduce(kernels.finish_product(product)))
+
+
 class Linear(Adaptable):
     """y = gain * (W x + B A x) + bias, with each row's own gain, bias, A and B.
 
@@ -65,13 +85,7 @@ class Linear(Adaptable):
     def __init__(self, parts: Parts, projection: Projection, weight: Weight | None = None) -> None:
         super().__init__(parts, projection)
         self.weight = weight or parts.load_weight(projection)
-        self._bias = None
-        if projection.has_bias and (
-            projection.split is not Split.ROW or self._parallel.tp_rank == 0
-        ):
-            slices = zip(projection.sites, projection.outputs, strict=True)
-            biases = [parts.checkpoint.read(site, "bias", rows) for site, rows in slices]
-            self._bias = parts.place(torch.cat(biases))
+        self._bias = load_bias(parts, projection)
         self._zeros = torch.zeros(self.weight.num_outputs, dtype=parts.dtype, device=parts.device)
 
     def __call__(

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from loramux.models.checkpoint import Checkpoint
+from loramux.models.checkpoint import ALL, Checkpoint
 from loramux.models.formats.assembly import assemble
 from loramux.models.formats.weight import Weight
 from loramux.models.layout import Projection, ShardLayout
 from loramux.models.rope import RopeSpec, rope_table
+from loramux.models.spec import Site
 from loramux_kernels.interface import Kernels
 
 
@@ -30,6 +31,10 @@ class Parts:
     def place(self, tensor: Tensor) -> Tensor:
         """Copy a tensor out of the checkpoint, whose file may be mapped and may change."""
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def constant(self, site: Site, rows: slice = ALL) -> Tensor:
+        """One of a block's `constants`, in float32."""
+        return self.checkpoint.read(site, rows=rows).to(self.device, torch.float32, copy=True)
 
     def rope_table(self, rope: RopeSpec) -> Tensor:
         """Layers that rotate alike share one."""

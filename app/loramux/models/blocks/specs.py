@@ -1,15 +1,15 @@
 """Each kind of block as plain numbers: its maths, and the weights that it holds.
 
 A family's `describe` builds these from a config. The names and shapes of a checkpoint's tensors,
-their division among shards, and an adapter's places all follow from `linears` and `norms`.
+their division among shards, and an adapter's places all follow from what a
+`BlockSpec` lists. `mixer_specs.py` has the blocks that pass information between tokens.
 """
 
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
-from loramux.models.rope import RopeSpec
+from loramux_kernels.operands import SILU, Activation
 
 
 class Split(enum.Enum):
@@ -36,37 +36,37 @@ class LinearSpec:
     """A small error there picks another expert, so it is never quantised on loading."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    rope: RopeSpec
-    window: int = 0
-    """How many tokens a query sees, itself included; 0 for all."""
-    qkv_bias: bool = False
-    output_bias: bool = False
-    has_head_norms: bool = False
+class BlockSpec:
+    """Names are those of sites: `models/names.py` leads to them from a file's own."""
 
     def linears(self, hidden_size: int) -> dict[str, LinearSpec]:
-        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        qkv, output = {"q_proj": queries, "k_proj": keys, "v_proj": keys}, {"o_proj": hidden_size}
-        return {
-            "qkv": LinearSpec(qkv, hidden_size, Split.COLUMN, self.qkv_bias, self.head_dim),
-            "output": LinearSpec(output, queries, Split.ROW, self.output_bias, self.head_dim),
-        }
+        """By the names under which the block asks for them."""
+        raise NotImplementedError
 
-    def norms(self) -> dict[str, int]:
-        return dict.fromkeys(("q_norm", "k_norm") if self.has_head_norms else (), self.head_dim)
+    def norms(self, hidden_size: int) -> dict[str, int]:
+        """Each one's width. An adapter may replace their weights."""
+        return {}
+
+    def constants(self, hidden_size: int) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors that no adapter may change."""
+        return {}
+
+    def unused(self) -> tuple[str, ...]:
+        """Modules that files may hold, although the model never runs them."""
+        return ()
+
+    def interleavings(self) -> dict[tuple[str, ...], int]:
+        """For layers that a file stacks in one matrix, but by turns: how many turns each has."""
+        return {}
 
 
 @dataclass(frozen=True)
-class MlpSpec:
-    """down(silu(gate(x)) * up(x))"""
+class MlpSpec(BlockSpec):
+    """down(activation(gate(x)) * up(x))"""
 
     width: int
     has_bias: bool = False
+    activation: Activation = SILU
 
     def linears(self, hidden_size: int, num_experts: int = 0) -> dict[str, LinearSpec]:
         gate_up = dict.fromkeys(("gate_proj", "up_proj"), self.width)
@@ -80,7 +80,7 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
+class ExpertsSpec(BlockSpec):
     """Many MLPs, of which a router picks a few for each token."""
 
     width: int
@@ -88,37 +88,75 @@ class ExpertsSpec:
     experts_per_token: int
     normalizes_shares: bool = True
     """Whether the chosen experts' shares add up to 1."""
+    scales_shares: bool = False
+    """Whether each expert's share is then multiplied by a factor of its own."""
+    has_bias: bool = False
+    """In the router too."""
+    activation: Activation = SILU
+    is_stored_transposed: bool = False
+    """Whether files hold [experts, inputs, outputs], with gate's and up's outputs by turns."""
 
     def linears(self, hidden_size: int) -> dict[str, LinearSpec]:
-        router = LinearSpec({"router": self.num_experts}, hidden_size, Split.NONE, is_router=True)
-        return MlpSpec(self.width).linears(hidden_size, self.num_experts) | {"router": router}
+        each = MlpSpec(self.width, self.has_bias).linears(hidden_size, self.num_experts)
+        outputs = {"router": self.num_experts}
+        router = LinearSpec(outputs, hidden_size, Split.NONE, self.has_bias, is_router=True)
+        return {f"experts.{name}": linear for name, linear in each.items()} | {"router": router}
+
+    def constants(self, hidden_size: int) -> dict[str, tuple[int, ...]]:
+        return {"per_expert_scale": (self.num_experts,)} if self.scales_shares else {}
+
+    def interleavings(self) -> dict[tuple[str, ...], int]:
+        return {("gate_proj", "up_proj"): self.width} if self.is_stored_transposed else {}
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    """A mixer, which passes information between tokens, and a feed-forward block, which does not.
+class _ExpertsAndMlp(BlockSpec):
+    experts: ExpertsSpec
+    mlp: MlpSpec
 
-    Each reads the residual stream through a norm, and its result is added back.
-    """
+    @property
+    def width(self) -> int:
+        return max(self.experts.width, self.mlp.width)
 
-    hidden_size: int
-    mixer: AttentionSpec
-    feed_forward: MlpSpec | ExpertsSpec
-    mixer_norm: str = "input_layernorm"
-    feed_forward_norm: str = "post_attention_layernorm"
+    def linears(self, hidden_size: int) -> dict[str, LinearSpec]:
+        return self.mlp.linears(hidden_size) | self.experts.linears(hidden_size)
 
-    @cached_property
-    def linears(self) -> dict[str, LinearSpec]:
-        """By the names under which the blocks ask for them."""
-        return self.mixer.linears(self.hidden_size) | self.feed_forward.linears(self.hidden_size)
 
-    @cached_property
-    def linear_holding(self) -> dict[str, LinearSpec]:
-        """By the name of each layer in them, such as `k_proj`."""
-        return {name: linear for linear in self.linears.values() for name in linear.outputs}
+class SharedExpertSpec(_ExpertsAndMlp):
+    """experts(x) + sigmoid(gate(x)) * mlp(x)"""
 
-    @cached_property
-    def norms(self) -> dict[str, int]:
-        """Each norm's name and width."""
-        own = dict.fromkeys((self.mixer_norm, self.feed_forward_norm), self.hidden_size)
-        return own | self.mixer.norms()
+    def linears(self, hidden_size: int) -> dict[str, LinearSpec]:
+        gate = LinearSpec({"shared_expert_gate": 1}, hidden_size, Split.NONE, is_router=True)
+        return super().linears(hidden_size) | {"shared_gate": gate}
+
+
+class ExpertsBesideMlpSpec(_ExpertsAndMlp):
+    """The sum of the two, each between norms of its own. The router has a third."""
+
+    MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm_1")
+    EXPERT_NORMS = ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
+
+    def norms(self, hidden_size: int) -> dict[str, int]:
+        return dict.fromkeys((*self.MLP_NORMS, *self.EXPERT_NORMS), hidden_size)
+
+    def constants(self, hidden_size: int) -> dict[str, tuple[int, ...]]:
+        return self.experts.constants(hidden_size) | {"router_scale": (hidden_size,)}
+
+
+@dataclass(frozen=True)
+class LayerInputSpec(BlockSpec):
+    """projection(activation(gate(x)) * this layer's own embedding of the token)"""
+
+    width: int
+    activation: Activation
+
+    def linears(self, hidden_size: int) -> dict[str, LinearSpec]:
+        return {
+            "input_gate": LinearSpec({"per_layer_input_gate": self.width}, hidden_size, Split.NONE),
+            "input_projection": LinearSpec(
+                {"per_layer_projection": hidden_size}, self.width, Split.NONE
+            ),
+        }
+
+
+FeedForwardSpec = MlpSpec | ExpertsSpec | SharedExpertSpec | ExpertsBesideMlpSpec

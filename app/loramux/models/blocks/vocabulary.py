@@ -12,30 +12,61 @@ from loramux.models.batch import AdapterBatch, TableBatch
 from loramux.models.blocks.linear import Linear
 from loramux.models.blocks.parts import Parts
 from loramux.models.formats.weight import DenseWeight
-from loramux.models.spec import EMBEDDING, HEAD
+from loramux.models.spec import EMBEDDING, HEAD, Site
 from loramux_kernels.operands import Activations, Product
 from loramux_kernels.paging import PagedAdapters
 
 _NO_ROW = 2**30
+_RULED_OUT = -20_000.0  # a logit below this is that of a token which its adapter lacks
 _TABLE_ROWS_AT_ONCE = 8192  # bounds the copy of a paged table that one product makes
+
+
+class Table:
+    """A row for each token."""
+
+    def __init__(self, parts: Parts, site: Site) -> None:
+        self._layout = parts.layout
+        self.weight = parts.place(parts.checkpoint.read(site, rows=parts.layout.vocabulary))
+
+    def read_as(self, token_ids: Tensor) -> Tensor:
+        for token_id, other in self._layout.spec.read_as.items():
+            token_ids = token_ids.masked_fill(token_ids == token_id, other)
+        return token_ids
+
+    def __call__(self, token_ids: Tensor, in_range: bool = False) -> Tensor:
+        """Zeros for a token past the vocabulary, unless the caller knows all to be `in_range`."""
+        layout = self._layout
+        if layout.parallel.size == 1 and in_range:
+            return self.weight.index_select(0, token_ids)
+        local_ids = token_ids - layout.vocabulary.start
+        held_ids = local_ids.clamp(0, len(self.weight) - 1)
+        rows = self.weight[held_ids].masked_fill_((held_ids != local_ids)[:, None], 0)
+        return layout.parallel.all_reduce(rows)
 
 
 class Embedding:
     def __init__(self, parts: Parts) -> None:
         self._layout = parts.layout
         self._kernels = parts.kernels
-        self.weight = parts.place(parts.checkpoint.read(EMBEDDING, rows=parts.layout.vocabulary))
+        self._table = Table(parts, EMBEDDING)
+        self.weight = self._table.weight
+        # Rounded to the model's type, as in training.
+        self._scale = float(torch.tensor(parts.layout.spec.lookup_scale).to(parts.dtype))
 
     def __call__(self, token_ids: Tensor, tables: TableBatch | None) -> Tensor:
         """Return [rows, hidden size] for int32 `token_ids`."""
-        layout = self._layout
-        if layout.parallel.size == 1 and tables is None:
-            return self.weight.index_select(0, token_ids)
-        local_ids = token_ids - layout.vocabulary.start
-        held_ids = local_ids.clamp(0, len(self.weight) - 1)
-        hidden = self.weight[held_ids].masked_fill_((held_ids != local_ids)[:, None], 0)
-        hidden = layout.parallel.all_reduce(hidden)
-        return hidden if tables is None else self._adapt(hidden, token_ids, tables)
+        token_ids = self._table.read_as(token_ids)
+        hidden = self._table(token_ids, in_range=tables is None)
+        hidden = (
+            self._normalize(hidden) if tables is None else self._adapt(hidden, token_ids, tables)
+        )
+        return hidden if self._scale == 1 else hidden.mul_(self._scale)
+
+    def _normalize(self, hidden: Tensor) -> Tensor:
+        spec = self._layout.spec
+        if not spec.normalizes_lookup:
+            return hidden
+        return functional.rms_norm(hidden, (spec.hidden_size,), eps=spec.norm_eps)
 
     def _adapt(self, hidden: Tensor, token_ids: Tensor, tables: TableBatch) -> Tensor:
         layout, adapters = self._layout, tables.adapters
@@ -43,7 +74,7 @@ class Embedding:
         def rows_or(default: Tensor, entry: int, rows: Tensor | None) -> Tensor:
             return self._kernels.adapter_rows(default, adapters.paged, adapters.slots, entry, rows)
 
-        hidden = rows_or(hidden, layout.table_entries[EMBEDDING], token_ids)
+        hidden = self._normalize(rows_or(hidden, layout.table_entries[EMBEDDING], token_ids))
         gains = rows_or(torch.zeros_like(hidden), layout.embedding.gain_entry, None)
         hidden.add_(self._delta(token_ids, adapters)).addcmul_(hidden, gains)
 
@@ -86,10 +117,17 @@ class Head:
     def __call__(self, hidden: Tensor, tables: TableBatch | None) -> Tensor:
         """Return logits [rows, the batch's largest vocabulary], -inf past each row's own."""
         if tables is None:
-            logits = self._join_shards(self._kernels.linear(hidden, self._weight, None))
-        else:
-            logits = self._adapted_logits(hidden, tables)
-        scale = self._layout.spec.logit_scale
+            return self._bound(self._join_shards(self._kernels.linear(hidden, self._weight, None)))
+        logits = self._adapted_logits(hidden, tables)
+        if not self._layout.spec.logit_cap:
+            return self._bound(logits)
+        ruled_out = logits < _RULED_OUT  # which the cap would bring back
+        return torch.where(ruled_out, logits, self._bound(logits.clone()))
+
+    def _bound(self, logits: Tensor) -> Tensor:
+        scale, cap = self._layout.spec.logit_scale, self._layout.spec.logit_cap
+        if cap:
+            return logits.mul_(scale / cap).tanh_().mul_(cap)
         return logits if scale == 1 else logits.mul_(scale)
 
     def _join_shards(self, logits: Tensor) -> Tensor:

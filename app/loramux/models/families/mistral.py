@@ -1,4 +1,7 @@
-"""Mistral is Llama with a sliding window, and Mixtral is Mistral with experts."""
+"""Mistral is Llama with a sliding window, and Mixtral is Mistral with experts.
+
+Ministral 3 also sharpens its queries far into a sequence, which `RopeSpec` carries.
+"""
 
 from loramux.models.blocks.specs import ExpertsSpec, MlpSpec
 from loramux.models.families.common import Config, attention_layers, stack

@@ -1,6 +1,10 @@
-"""Qwen2 has biases on q, k and v. Qwen3 has a norm on each query and key head instead."""
+"""Qwen2 has biases on q, k and v. Qwen3 has a norm on each query and key head instead.
 
-from loramux.models.blocks.specs import AttentionSpec, ExpertsSpec, MlpSpec
+Qwen2.5-VL and Qwen3-VL wrap them. On text, the three axes of their M-RoPE agree, so it is plain.
+"""
+
+from loramux.models.blocks.mixer_specs import AttentionSpec, QkNorm
+from loramux.models.blocks.specs import ExpertsSpec, MlpSpec
 from loramux.models.families.common import Config, attention_layers, require, stack
 from loramux.models.spec import ModelSpec
 
@@ -28,6 +32,7 @@ def describe_qwen3_moe(config: Config) -> ModelSpec:
 
 def _qwen3_attention(config: Config) -> list[AttentionSpec]:
     bias = config.attention_bias
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     return attention_layers(
-        config, window=config.sliding_window, qkv_bias=bias, output_bias=bias, has_head_norms=True
+        config, window=window, qkv_bias=bias, output_bias=bias, qk_norm=QkNorm.EACH_HEAD
     )

@@ -58,7 +58,7 @@ class Quantized:
     def has_finite_scales(self) -> bool:
         return math.isfinite(self.global_scale) and bool(self.scales.float().isfinite().all())
 
-    def cut(self, rows: slice, columns: slice) -> Self:
+    def cut(self, rows: slice | Tensor, columns: slice) -> Self:
         """A part of it. If `columns` starts inside a group, the scales repeat for smaller ones."""
         codes, scales = self.codes[rows, columns], self.scales[rows]
         zeros = None if self.zeros is None else self.zeros[rows]

@@ -1,7 +1,9 @@
 """A projection's weight on the device. The blocks multiply by it, and never learn its format."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,13 +14,20 @@ from loramux_kernels.operands import Activations, Product, QuantizedWeight
 from loramux_kernels.tiles import Tiles
 
 
-class ExpertRows(NamedTuple):
+@dataclass(frozen=True)
+class ExpertRows:
     """Which expert each row of a batch goes to."""
 
     tiles: Tiles
     keys: Tensor
     """[rows] `expert * num_slots + adapter slot`, ascending."""
     num_slots: int
+    num_experts: int
+
+    @cached_property
+    def experts(self) -> Tensor:
+        """[rows], with the last expert for a padding row."""
+        return (self.keys // self.num_slots).clamp_(max=self.num_experts - 1)
 
 
 class Weight(Protocol):
@@ -91,8 +100,7 @@ class ReorderedWeight:
         return self._weight.multiply(Activations(x.values.index_select(1, self._inputs)), bias)
 
     def multiply_experts(self, x: Activations, rows: ExpertRows) -> Tensor:
-        experts = (rows.keys // rows.num_slots).clamp_(max=len(self._inputs) - 1)  # for padding
-        gathered = x.values.gather(1, self._inputs[experts])
+        gathered = x.values.gather(1, self._inputs[rows.experts])
         return self._weight.multiply_experts(Activations(gathered), rows)
 
     def read_rows(self, start: int, stop: int) -> Tensor:

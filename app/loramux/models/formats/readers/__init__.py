@@ -8,6 +8,7 @@ from loramux.models.formats.readers.bitsandbytes import BitsAndBytesReader
 from loramux.models.formats.readers.compressed_tensors import CompressedTensorsReader
 from loramux.models.formats.readers.fp8 import Fp8Reader
 from loramux.models.formats.readers.gptq import GptqReader
+from loramux.models.formats.readers.mxfp4 import Mxfp4Reader
 from loramux.models.formats.readers.reader import Fields, Reader
 
 READERS: dict[str, Callable[[Fields], Reader]] = {  # by `quant_method`
@@ -16,6 +17,7 @@ READERS: dict[str, Callable[[Fields], Reader]] = {  # by `quant_method`
     "gptq": GptqReader,
     "awq": AwqReader,
     "bitsandbytes": BitsAndBytesReader,
+    "mxfp4": Mxfp4Reader,
 }
 
 

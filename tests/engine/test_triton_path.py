@@ -7,16 +7,30 @@ from tests.engine.checks import GREEDY, TOLERANCE, small_llm
 from tests.engine.padding import pad_as_graphs_do
 from tests.kernels.fixtures import gpu
 from tests.zoo import cached_zoo
+from tests.zoo.families import cached_family_zoo
+
+FAMILIES = [
+    "muse_glimmer",
+    "olmo3",
+    "gemma2",
+    "gemma4_e",
+    "gemma4_moe",
+    "gpt_oss_mxfp4",
+    "qwen3_5",
+    "lfm2",
+]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs every engine test on this path")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("case", ["tied_embed_lora_ensured", "saved_norms", "experts_only_down"])
+@pytest.mark.parametrize(
+    "case", ["tied_embed_lora_ensured", "saved_norms", "experts_only_down", *FAMILIES]
+)
 def test_interpreted_kernels_match_peft(case, monkeypatch):
     monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda _: gpu)
     pad_as_graphs_do(monkeypatch)
-    entry = cached_zoo()[case]
+    entry = cached_family_zoo(case).matching(case)[0] if case in FAMILIES else cached_zoo()[case]
     prompt = entry.prompts[0]
     with small_llm(entry.base) as llm:
         llm.load_adapter(case, entry.adapter)

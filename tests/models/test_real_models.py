@@ -1,9 +1,12 @@
 """Published checkpoints, against PEFT in float32."""
 
+import gc
+
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from loramux import LLM, SamplingParams
 from loramux.config import DEFAULT_MODEL
@@ -60,3 +63,26 @@ def test_granite_with_an_adapter_on_its_experts(tmp_path):
     assert adapted.logprobs != pytest.approx(bare.logprobs, abs=0.1)
     assert_greedy_under(tuned, GRANITE, adapted)
     assert_greedy_under(tuned.unload(), GRANITE, bare)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("model_id", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"])
+def test_newer_families_with_an_adapter_on_every_linear_layer(model_id, tmp_path):
+    """The larger takes 12 GB in float32, so only one copy is loaded at a time."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_id))
+        untrained = peft.get_peft_model(skeleton, peft.LoraConfig(r=4, target_modules="all-linear"))
+    untrained.peft_config["default"].save_pretrained(tmp_path)
+    factors = peft.get_peft_model_state_dict(untrained, save_embedding_layers=False)
+    drawn = {key: 0.02 * torch.randn(factor.shape) for key, factor in factors.items()}
+    save_file(drawn, tmp_path / "adapter_model.safetensors")
+
+    with LLM(model_id, adapters={"tuned": tmp_path}, dtype="float32", pool_bytes="256MiB") as llm:
+        adapted, bare = llm.chat([MESSAGES] * 2, PARAMS, ["tuned", None])
+    gc.collect()
+    assert adapted.logprobs != pytest.approx(bare.logprobs, abs=0.1)
+    base = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    assert_greedy_under(base, model_id, bare)
+    assert_greedy_under(peft.PeftModel.from_pretrained(base, tmp_path), model_id, adapted)

@@ -93,6 +93,7 @@ def _config_fields(lora: dict[str, Any]) -> dict[str, Any]:
 @torch.no_grad()
 def _randomise(model: PeftModel) -> None:
     """Stand in for training: move every trainable tensor well away from its initial value."""
+    hidden_size = model.config.get_text_config().hidden_size
     for key, weight in model.named_parameters():
         if not weight.requires_grad:
             continue
@@ -100,7 +101,7 @@ def _randomise(model: PeftModel) -> None:
             path, is_embedding, factor, _ = found.groups()
             layer = model.get_submodule(path)
             if factor == "A":
-                width = model.config.hidden_size if is_embedding else weight.shape[1]
+                width = hidden_size if is_embedding else weight.shape[1]
                 weight.normal_(0.0, width**-0.5)
             else:
                 gain = 2.0 if is_embedding or "lm_head" in key else 0.5

@@ -35,7 +35,8 @@ def draw_prompt(tuned: nn.Module, bare: nn.Module, length: int) -> Prompt:
         prompts[:, length // 2 - 1 : length // 2 + 2] = torch.tensor(MARKED)
         adapted, plain = _continue(tuned, prompts), _continue(bare, prompts)
         usable = adapted.is_clear & plain.is_clear & (adapted.token_ids != plain.token_ids).any(1)
-        if tuned.config.vocab_size > VOCAB:  # an added token must be both produced and read
+        if tuned.config.get_text_config().vocab_size > VOCAB:
+            # An added token must be both produced and read.
             usable &= (adapted.token_ids[:, :-1] >= VOCAB).any(1)
         shifted = _score(tuned, prompts, plain.token_ids)
         usable &= (shifted - plain.logprobs).abs().amax(1) >= MIN_EFFECT
@@ -57,8 +58,12 @@ def _score(model: nn.Module, prompts: Tensor, token_ids: Tensor) -> Tensor:
 def _continue(model: nn.Module, prompts: Tensor) -> _Batch:
     router_margins = []
 
-    def note_routing(router: nn.Module, inputs: tuple[Tensor, ...], _: object) -> None:
-        top = (inputs[0] @ router.weight.T).view(len(prompts), -1, EXPERTS).topk(3).values
+    def note_routing(router: nn.Module, inputs: tuple[Tensor, ...], outputs: tuple) -> None:
+        if hasattr(router, "weight"):
+            scores = nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+        else:
+            scores = outputs[0].log()  # Gemma's returns probabilities
+        top = scores.view(len(prompts), -1, EXPERTS).topk(3).values
         router_margins.append((top[..., 1] - top[..., 2]).amin(1))
 
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
     "intermediate_size": 176,
@@ -87,7 +88,7 @@ def build_tokenizer() -> transformers.Qwen2Tokenizer:
 @torch.no_grad()
 def build_base(name: str, folder: Path, seed: int = 0, **overrides: Any) -> Path:
     """Save the base `name`, with `overrides` to its config, and return `folder`."""
-    config = transformers.AutoConfig.for_model(**(_COMMON | BASES[name] | overrides))
+    config = transformers.AutoConfig.for_model(**(COMMON | BASES[name] | overrides))
     with seeded(seed):
         model = transformers.AutoModelForCausalLM.from_config(config)
         for key, weight in model.named_parameters():
@@ -104,12 +105,21 @@ def build_base(name: str, folder: Path, seed: int = 0, **overrides: Any) -> Path
     return folder
 
 
+def model_class(config: dict[str, Any]) -> Any:
+    if "vision_config" in config:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def load_base(folder: Path, vocab_size: int | None = None) -> transformers.PreTrainedModel:
     """Load a base in float32. Resizing it to `vocab_size` gives any new tokens random rows."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
-    original_size = model.config.vocab_size
+    config = json.loads((folder / "config.json").read_text())
+    # The other implementations of attention may drop soft caps and sinks.
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    model = model_class(config).from_pretrained(folder, dtype=torch.float32, **options).float()
+    original_size = model.config.get_text_config().vocab_size
     if vocab_size not in (None, original_size):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):

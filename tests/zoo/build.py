@@ -2,12 +2,12 @@
 
 import getpass
 import hashlib
+import inspect
 import re
 import shutil
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -39,10 +39,11 @@ def cached_zoo(seed: int = 0, only: str = "") -> Zoo:
     return load_zoo(build_once(partial(build_zoo, seed=seed, only=only), seed, only))
 
 
-def build_once(build: Callable[[Path], object], *options: object) -> Path:
+def build_once(build: partial[object], *options: object) -> Path:
     """The folder that `build` fills, kept while `options`, this code and the libraries stay."""
     libraries = [version(name) for name in ("torch", "transformers", "peft")]
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    packages = {Path(__file__).parent, Path(inspect.getfile(build.func)).parent}
+    sources = sorted(path.read_bytes() for package in packages for path in package.glob("*.py"))
     key = hashlib.sha256(repr((options, libraries, sources)).encode()).hexdigest()[:16]
     folder = Path(tempfile.gettempdir(), f"loramux-zoo-{getpass.getuser()}", key)
     folder.parent.mkdir(exist_ok=True)
@@ -58,7 +59,9 @@ def seed_for(seed: int, name: str) -> int:
     return zlib.crc32(f"{seed}/{name}".encode())
 
 
-def build_case(case: Case, out: Path, zoo_seed: int) -> list[Prompt]:
+def build_case(
+    case: Case, out: Path, zoo_seed: int, lengths: tuple[int, ...] = PROMPT_LENGTHS
+) -> list[Prompt]:
     base, folder = out / "bases" / case.base, out / "adapters" / case.name
     seed = seed_for(zoo_seed, case.name)
     save_random_adapter(base, folder, seed, **case.options)
@@ -68,7 +71,7 @@ def build_case(case: Case, out: Path, zoo_seed: int) -> list[Prompt]:
         if case.refusal:
             return []
         tuned, bare = load_peft_model(base, folder, case.vocab_size), load_base(base)
-        prompts = [draw_prompt(tuned, bare, length) for length in PROMPT_LENGTHS]
+        prompts = [draw_prompt(tuned, bare, length) for length in lengths]
     if case.disguise:
         case.disguise(folder)
     return prompts

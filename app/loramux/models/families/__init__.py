@@ -6,7 +6,20 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from loramux.errors import ModelError
-from loramux.models.families import granite, llama, mistral, phi, qwen
+from loramux.models.families import (
+    gemma,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    muse,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+)
 from loramux.models.families.common import Config
 from loramux.models.spec import ModelSpec
 
@@ -33,8 +46,36 @@ FAMILIES = {  # by `model_type`
     "mixtral": Family("MixtralForCausalLM", mistral.describe_mixtral),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.describe_qwen3_moe),
     "granitemoe": Family("GraniteMoeForCausalLM", granite.describe_moe),
+    "granite": Family("GraniteForCausalLM", granite.describe),
+    "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", granite.describe_granite4),
+    "smollm3": Family("SmolLM3ForCausalLM", llama.describe_smollm3),
+    "olmo2": Family("Olmo2ForCausalLM", olmo.describe_olmo2),
+    "olmo3": Family("Olmo3ForCausalLM", olmo.describe_olmo3),
+    "ministral3": Family("Ministral3ForCausalLM", mistral.describe),
+    "gemma2": Family("Gemma2ForCausalLM", gemma.describe_gemma2),
+    "gemma3_text": Family("Gemma3ForCausalLM", gemma.describe_gemma3),
+    "gemma4_text": Family("Gemma4ForCausalLM", gemma4.describe),
+    "gemma4_unified_text": Family(None, gemma4.describe),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.describe),
+    "muse_glimmer_text": Family(None, muse.describe),
+    "qwen2_5_vl_text": Family(None, qwen.describe_qwen2),
+    "qwen3_vl_text": Family(None, qwen.describe_qwen3),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.describe),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.describe_moe),
+    "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.describe_next),
+    "lfm2": Family("Lfm2ForCausalLM", lfm2.describe),
 }
-WRAPPERS: dict[str, Wrapper] = {}
+WRAPPERS = {
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration"),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", gemma4.read_placeholders_as),
+    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", gemma4.read_placeholders_as),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration"),
+    "muse_glimmer": Wrapper("MuseGlimmerForConditionalGeneration"),
+    "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration"),
+    "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration"),
+}
 
 
 def parse_spec(raw: dict[str, Any], stores_head: Callable[[], bool] = lambda: False) -> ModelSpec:

@@ -15,6 +15,9 @@ from safetensors.torch import save_file
 ROOT = Path(tempfile.gettempdir(), "loramux-benchmarks")
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
+ModuleShapes = dict[tuple[int, int], list[str]]
+"""The paths of an adapter's modules, grouped by (outputs, inputs)."""
+
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -89,7 +92,14 @@ def write_adapters(
     targets: Sequence[str] = PROJECTIONS,
 ) -> dict[str, Path]:
     """Write PEFT folders, each with weights of its own, and return them by name."""
-    shapes = _module_shapes(config, targets)
+    return write_factors(folder, _module_shapes(config, targets), names, lora_rank)
+
+
+def write_factors(
+    folder: Path, shapes: ModuleShapes, names: Iterable[str], lora_rank: int = 16
+) -> dict[str, Path]:
+    """The same for any modules."""
+    targets = sorted({path.rpartition(".")[2] for paths in shapes.values() for path in paths})
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def write(name: str) -> Path:
@@ -109,7 +119,7 @@ def write_adapters(
                 tensors |= dict(zip(keys, drawn, strict=True))
         adapter.mkdir(parents=True, exist_ok=True)
         save_file(tensors, adapter / "adapter_model.safetensors")
-        settings = {"r": lora_rank, "lora_alpha": lora_rank, "target_modules": list(targets)}
+        settings = {"r": lora_rank, "lora_alpha": lora_rank, "target_modules": targets}
         (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **settings}))
         return adapter
 
@@ -120,10 +130,7 @@ def write_adapters(
     return folders
 
 
-def _module_shapes(
-    config: dict[str, Any], targets: Sequence[str]
-) -> dict[tuple[int, int], list[str]]:
-    """The paths of the targeted modules, grouped by (outputs, inputs)."""
+def _module_shapes(config: dict[str, Any], targets: Sequence[str]) -> ModuleShapes:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     inner = config.get("moe_intermediate_size", inner)
     queries = config["num_attention_heads"] * config["head_dim"]
@@ -131,7 +138,7 @@ def _module_shapes(
     attention = [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)]
     mlp = [(inner, hidden), (inner, hidden), (hidden, inner)]
     mlps = [f"mlp.experts.{expert}" for expert in range(config.get("num_experts", 0))] or ["mlp"]
-    shapes: dict[tuple[int, int], list[str]] = {}
+    shapes: ModuleShapes = {}
     for name, shape in zip(PROJECTIONS, attention + mlp, strict=True):
         for block in (
             (["self_attn"] if name in PROJECTIONS[:4] else mlps) if name in targets else []

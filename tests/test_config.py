@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from loramux.api.keys import Keys
+from loramux.api.config_keys import ConfigKeys
 from loramux.config import Settings
 from loramux.errors import SettingsError
 from loramux_serve.config_file import read_config
@@ -159,6 +159,6 @@ SECRET = "sk-Zq81xW"
 def test_no_mistake_in_a_config_prints_a_key(tmp_path, tenant, cause):
     text = f"tenants:\n  a:\n    {tenant}\n".replace("KEY", SECRET)
     with pytest.raises(SettingsError, match=cause) as raised:
-        Keys(read(tmp_path, text.encode()))
+        ConfigKeys(read(tmp_path, text.encode()))
     printed = "".join(traceback.format_exception(raised.value)) + str(raised.value.param)
     assert SECRET[3:].lower() not in printed.lower()

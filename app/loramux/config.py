@@ -161,14 +161,11 @@ class EngineSettings(BaseModel):
         return str(value) if isinstance(value, Path) or type(value).__name__ == "device" else value
 
 
-class TenantSettings(BaseModel):
-    """One user of a shared server: its keys, its share and its limits."""
+class TenantTerms(BaseModel):
+    """What one user of a shared server may do: its share, its limits and its sources."""
 
     model_config = _STRICT
 
-    keys: Listed[SecretStr] = Field([], description="API keys")
-    keys_env: str | None = Field(None, description="A variable that holds keys, between commas")
-    keys_file: UserPath | None = Field(None, description="A file that holds keys, one to a line")
     admin: bool = Field(False, description="Changes the shared adapters; sees metrics and status")
     weight: PositiveFloat = Field(1.0, description="Its share of the tokens under contention")
     max_concurrent_requests: PositiveInt | None = Field(None, description="Most requests at once")
@@ -177,6 +174,23 @@ class TenantSettings(BaseModel):
     allowed_sources: Listed[Location] = Field(
         [], description="Prefixes of sources that it may name"
     )
+    adapter_dirs: Listed[UserPath] = Field([], description="Folders of adapters that it alone sees")
+
+    @model_validator(mode="after")
+    def _check_folders(self) -> Self:
+        if self.admin and self.adapter_dirs:
+            raise ValueError(
+                "an admin's adapters are the shared ones; use the server's adapter_dirs"
+            )
+        return self
+
+
+class TenantSettings(TenantTerms):
+    """A tenant in the settings, with its keys."""
+
+    keys: Listed[SecretStr] = Field([], description="API keys")
+    keys_env: str | None = Field(None, description="A variable that holds keys, between commas")
+    keys_file: UserPath | None = Field(None, description="A file that holds keys, one to a line")
 
 
 class Settings(EngineSettings):
@@ -209,6 +223,7 @@ class Settings(EngineSettings):
         [], description="Prefixes of sources that HTTP may name"
     )
     state_dir: Location | None = Field(None, description="A folder or S3 URL for the adapter store")
+    keep_versions: int = Field(10, ge=2, description="How many versions of each name are kept")
     tenants: dict[str, TenantSettings] = Field({}, description="Users; with none, no key is needed")
     allow_open_access: bool = Field(
         False, description="Let a server without tenants listen beyond this machine"
@@ -223,10 +238,6 @@ class Settings(EngineSettings):
     def base_name(self) -> str:
         """The id under which clients ask for the base model."""
         return self.served_name or self.model
-
-    def is_admin(self, tenant: str) -> bool:
-        """Callers without a key, on an open server or through a Ray handle, are admins too."""
-        return tenant not in self.tenants or self.tenants[tenant].admin
 
     @field_validator("tenants", mode="before")
     @classmethod

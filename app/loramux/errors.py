@@ -60,6 +60,13 @@ class UnknownAdapterError(AdapterError):
     code = "model_not_found"
 
 
+class NotFoundError(RequestError):
+    """No tenant or key has that name."""
+
+    status = 404
+    code = "not_found"
+
+
 class UnavailableError(LoramuxError):
     """The server cannot take the request now; the same request may succeed later."""
 

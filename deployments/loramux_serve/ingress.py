@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from loramux.config import DEFAULT_TENANT, Settings
+from loramux.actor import Actor
+from loramux.config import Settings
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
 from loramux_serve.access_log import AccessLog
@@ -104,7 +105,7 @@ class Ingress:
         """Register or swap `name` from a folder, the hub or S3. Returns its version."""
         from loramux.adapters.sources.parse import parse_source
 
-        added = await self._gateway.admin.add(DEFAULT_TENANT, name, parse_source(source), pinned)
+        added = await self._gateway.admin.add(Actor(), name, parse_source(source), pinned)
         return str(added.version)
 
     async def load_adapter_tensors(
@@ -114,11 +115,11 @@ class Ingress:
         from loramux.adapters.sources.tensors import TensorSource
 
         source = TensorSource(config, state_dict)
-        return str((await self._gateway.admin.add(DEFAULT_TENANT, name, source, pinned)).version)
+        return str((await self._gateway.admin.add(Actor(), name, source, pinned)).version)
 
     async def unload_adapter(self, name: str) -> None:
         """Running requests finish first."""
-        await self._gateway.router.remove(DEFAULT_TENANT, name)
+        await self._gateway.router.remove(Actor(), name)
 
     async def __del__(self) -> None:
         if hasattr(self, "_gateway"):
@@ -135,7 +136,7 @@ class Ingress:
         from loramux.gateway.job import Job
 
         gateway, params = self._gateway, SamplingParams(**sampling)
-        async with gateway.open(DEFAULT_TENANT, adapter) as model:
+        async with gateway.open(Actor(), adapter) as model:
             if messages is None:
                 token_ids = await gateway.encode(model, prompt)
             else:

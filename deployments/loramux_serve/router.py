@@ -22,7 +22,7 @@ class RouterReplica:
         )
         store = await asyncio.to_thread(open_store, settings, description)
         self._model = identify_model(settings)
-        self._router = Router(settings, NameIndex(store))
+        self._router = Router(settings, NameIndex(store, keep_versions=settings.keep_versions))
         await self._router.start()
         gc.freeze()
 

@@ -1,6 +1,7 @@
 """No reader takes a stored file that has changed, and storing the adapter again mends it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -48,6 +49,10 @@ def read_all(location):
     with local_folder(location) as folder:
         paths = {name: folder / name for name in ADAPTER_FILES}
         return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+
+
+def lose_format(path):
+    path.write_bytes(re.sub(rb'("format": ?)\d', rb"\g<1>0", path.read_bytes()))
 
 
 def load_names(store):
@@ -174,7 +179,7 @@ def test_a_manifest_of_format_1_cannot_turn_into_another_tenants(open_store, tmp
         names.find("acme", "support/v2")
 
 
-@pytest.mark.parametrize("harm", [*HARMS, lambda path: flip(path, 50), lambda path: flip(path, 14)])
+@pytest.mark.parametrize("harm", [*HARMS, lambda path: flip(path, 50), lose_format])
 @pytest.mark.parametrize("file", ["store.json", "store.copy.json"])
 def test_a_damaged_header_is_restored_and_still_keeps_another_base_out(
     open_store, tmp_path, file, harm

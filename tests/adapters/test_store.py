@@ -100,13 +100,11 @@ def test_swap_keeps_the_previous_version_for_rollback(open_store, root):
     names = names_of(store)
     first, second = (store.put(source(name)).version for name in ("rank_1", "rank_3"))
     names.point("default", "a", first, source="one", pinned=True)
-    with pytest.raises(AdapterError, match="no previous version"):
-        names.rollback("default", "a")
     names.point("default", "a", second, source="two")
     again = names.point("default", "a", second, source="two")
     assert (again.version, again.previous, again.pinned) == (second, first, True)
 
-    back = names.rollback("default", "a")
+    back = names.restore(again, again.previous)
     assert (back.version, back.source, back.previous) == (first, "one", second)
     assert manifests_of(open_store(root)) == [back]
     names.remove("default", "a")
@@ -192,8 +190,8 @@ def test_store_refuses_another_base_or_a_later_format(open_store, tmp_path):
     with pytest.raises(SettingsError, match="num_layers is 3, not 2"):
         base = open_base(cached_zoo().base("llama_tied"))
         AdapterStore(str(tmp_path / "state"), base, model="zoo/llama")
-    (tmp_path / "state/store.json").write_text('{"format": 2}')
-    with pytest.raises(SettingsError, match="format 2"):
+    (tmp_path / "state/store.json").write_text('{"format": 3}')
+    with pytest.raises(SettingsError, match="format 3"):
         open_store()
 
 

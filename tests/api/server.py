@@ -187,7 +187,8 @@ class Server:
 
     def start_router(self):
         store = open_store(self.settings, self.description)
-        self.router = Router(self.settings, NameIndex(store, self._garbage_age_s))
+        names = NameIndex(store, self._garbage_age_s, self.settings.keep_versions)
+        self.router = Router(self.settings, names)
         self.run(self.router.start())
         self._router_line.target = self.router
 

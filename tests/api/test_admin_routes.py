@@ -39,8 +39,8 @@ def test_an_unknown_parameter_or_field_is_refused(server, twice, method, path, b
     for query in ({"dry_run": "true"}, {"tenant": "acme"}):
         reply = server.http.request(method, path, params=query, json=body)
         assert_refused_and_unchanged(server, twice, reply, *query)
-    reply = server.http.request(method, path, json=body | {"version": twice["previous_version"]})
-    assert_refused_and_unchanged(server, twice, reply, "version")
+    reply = server.http.request(method, path, json=body | {"to": twice["previous_version"]})
+    assert_refused_and_unchanged(server, twice, reply, "'to'")
 
 
 def test_what_is_given_twice_is_refused(server, twice, zoo):

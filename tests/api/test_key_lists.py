@@ -2,10 +2,10 @@
 
 import pytest
 
+from loramux.api.config_keys import ConfigKeys, digest_key
 from loramux.api.key_lists import read_keys
-from loramux.api.keys import Keys
 from loramux.config import Settings, TenantSettings
-from loramux.errors import AuthenticationError, SettingsError
+from loramux.errors import SettingsError
 
 
 @pytest.fixture(params=["keys_file", "keys_env"])
@@ -21,11 +21,8 @@ def tenant_with(request, tmp_path, monkeypatch):
 
 def test_a_comment_lets_nobody_in(tenant_with):
     tenant = tenant_with("# search team\n#sk-revoked\nsk-one  # bob\n")
-    keys = Keys(Settings.parse({"tenants": {"search": tenant}}))
-    assert keys.identify({"authorization": "Bearer sk-one"}) == "search"
-    for text in ("# search team", "#sk-revoked", "sk-revoked", "bob", "sk-one  # bob", ""):
-        with pytest.raises(AuthenticationError):
-            keys.identify({"authorization": f"Bearer {text}"})
+    keys = ConfigKeys(Settings.parse({"tenants": {"search": tenant}}))
+    assert keys.tenants == {digest_key("sk-one"): "search"}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
+import asyncio
 import re
 
 import pytest
 
-from loramux.api.app import create_app
+from loramux.api.config_keys import ConfigKeys, digest_key
 from loramux.api.keys import Keys
 from loramux.config import Settings
 from loramux.errors import SettingsError
@@ -53,12 +54,15 @@ def attempts(name, version, path):
         yield "POST", "/tokenize", {"model": model, "prompt": "hi"}
         yield "POST", "/detokenize", {"model": model, "tokens": [5]}
         yield "POST", "/v1/adapters", {"name": "copy", "compose": [{"adapter": model}]}
+        yield "POST", "/v1/adapters", {"name": "copy", "split": [{"adapter": model}]}
         yield "GET", f"/v1/models/{model}", None
+        yield "GET", f"/v1/exports/{model}", None
         for route in ("/", "/generate", "/generate_stream"):
             yield "POST", route, {"inputs": "hi", "parameters": {"adapter_id": model}}
     yield "GET", f"/v1/adapters/{name}", None
     yield "DELETE", f"/v1/adapters/{name}", None
     yield "POST", f"/v1/adapters/{name}/rollback", None
+    yield "POST", f"/v1/adapters/{name}/rollback", {"version": version}
     yield "POST", "/v1/adapters", {"name": "copy", "source": path}
     for prefix in ("", "/v1"):
         yield "POST", f"{prefix}/load_lora_adapter", {"lora_name": "copy", "lora_path": path}
@@ -93,11 +97,11 @@ def test_uploading_the_same_files_does_not_show_that_another_uses_them(shop, zoo
 
 @pytest.mark.parametrize("headers", [{}, bearer("nobody"), {"authorization": "Basic alice-key"}])
 def test_every_route_but_health_needs_a_key(shop, headers):
-    paths = create_app(shop.gateway).openapi()["paths"]
+    paths = shop.http.get("/openapi.json").json()["paths"]
     assert len(paths) > 15
     for path, methods in paths.items():
         for method in methods:
-            response = shop.http.request(method, re.sub("{.*}", "secret", path), headers=headers)
+            response = shop.http.request(method, re.sub("{.*?}", "secret", path), headers=headers)
             assert response.status_code == (200 if path == "/health" else 401), path
             assert "-key" not in response.text
 
@@ -182,8 +186,7 @@ def test_keys_come_from_the_environment_and_from_files(tmp_path, monkeypatch):
         "b": {"keys_file": tmp_path / "keys", "keys": ["k4"]},
     }
     settings = Settings.parse({"tenants": tenants})
-    identify = Keys(settings).identify
-    found = [identify({"authorization": f"bearer {key}"}) for key in ("two", "three", "k4")]
+    found = [ConfigKeys(settings).tenants[digest_key(key)] for key in ("two", "three", "k4")]
     assert found == ["a", "b", "b"]
     assert "k4" not in repr(settings)
 
@@ -200,7 +203,7 @@ def test_keys_come_from_the_environment_and_from_files(tmp_path, monkeypatch):
 )
 def test_a_mistake_in_the_tenants_stops_start_up(tenants, cause):
     with pytest.raises(SettingsError, match=cause):
-        Keys(Settings.parse({"tenants": tenants}))
+        ConfigKeys(Settings.parse({"tenants": tenants}))
 
 
 def test_the_store_may_not_lie_where_tenants_can_load_from(shop, tmp_path):
@@ -236,4 +239,5 @@ def test_an_open_server_refuses_other_sites(server, headers, status):
 )
 def test_a_server_that_is_meant_to_be_reached_answers_at_any_name(settings):
     headers = {"host": "loramux.example", "authorization": "Bearer k"}
-    assert Keys(Settings.parse(settings)).identify(headers) in ("default", "a")
+    keys = Keys(Settings.parse(settings), roster=None)
+    assert asyncio.run(keys.identify(headers)).tenant in ("default", "a")

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from loramux import SamplingParams
+from loramux.actor import Actor
 from loramux.adapters.store.store import AdapterStore
 from loramux.gateway.job import Job
 from tests.api.checks import answers_like, complete
@@ -19,7 +20,7 @@ from tests.api.server import Server, read_metrics, wait_for
 async def generate(gateway, tenant, model, prompt, max_tokens):
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
     async with (
-        gateway.open(tenant, model) as opened,
+        gateway.open(Actor(tenant), model) as opened,
         gateway.generate(opened, Job(prompts=[prompt], params=params)) as generation,
     ):
         return (await generation.results())[0]

@@ -7,6 +7,7 @@ from collections import Counter, deque
 import pytest
 
 from benchmarks.routing_simulation import RoundRobin, Simulation, make_arrivals
+from loramux.adapters.registry.roster import Roster
 from loramux.config import Settings
 from loramux.errors import DeadlineError, OverloadedError
 from loramux.router.admission import AdmissionControl
@@ -21,6 +22,11 @@ def fleet(num_replicas, max_sequences=64, weights=None):
     for index in range(num_replicas):
         policy.replica(str(index)).accepting = True
     return policy
+
+
+def admission_with(settings, queue, clock):
+    settings = Settings.parse(settings)
+    return AdmissionControl(settings, Roster(settings), queue, clock)
 
 
 def ticket(version, tenant="default", **fields):
@@ -167,7 +173,7 @@ class Clock:
 
 def test_the_queue_is_bounded_for_each_tenant_but_not_for_failovers():
     policy = fleet(0)
-    admission = AdmissionControl(Settings.parse({"max_queued_requests": 3}), policy.queue, Clock())
+    admission = admission_with({"max_queued_requests": 3}, policy.queue, Clock())
     send(policy, None, 3)
     with pytest.raises(OverloadedError, match="queue is full"):
         admission.admit_ticket(ticket(None))
@@ -177,7 +183,7 @@ def test_the_queue_is_bounded_for_each_tenant_but_not_for_failovers():
 
 def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once():
     policy, clock = fleet(0), Clock()
-    admission = AdmissionControl(Settings.parse({}), policy.queue, clock)
+    admission = admission_with({}, policy.queue, clock)
     send(policy, "busy", 1000)
     for _ in range(100):
         clock.now += 0.1
@@ -189,7 +195,7 @@ def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once():
 
 def test_a_token_quota_refills_at_its_rate():
     clock, tenants = Clock(), {"a": {"tokens_per_minute": 600}}
-    admission = AdmissionControl(Settings.parse({"tenants": tenants}), fleet(0).queue, clock)
+    admission = admission_with({"tenants": tenants}, fleet(0).queue, clock)
     admission.admit_ticket(ticket(None, "a", expected_tokens=100))
     admission.spend("a", 700)
     with pytest.raises(OverloadedError) as refusal:

@@ -10,8 +10,8 @@ import pytest
 from safetensors.torch import load_file
 
 from loramux import SamplingParams
+from loramux.actor import Actor
 from loramux.adapters.sources.tensors import TensorSource
-from loramux.config import DEFAULT_TENANT
 from loramux.gateway import tokenizer_cache
 from loramux.gateway.job import Job
 from tests.api.checks import complete
@@ -59,17 +59,17 @@ def test_a_thousand_loads_and_unloads_leave_pool_ram_disk_and_metrics_flat(
     async def cycle(numbers):
         for number in numbers:
             name, source = str(number), TensorSource(config | {"lora_alpha": 1 + number}, weights)
-            await server.gateway.admin.add(DEFAULT_TENANT, name, source)
+            await server.gateway.admin.add(Actor(), name, source)
             async with (
-                server.gateway.open(DEFAULT_TENANT, name) as model,
+                server.gateway.open(Actor(), name) as model,
                 server.gateway.generate(model, job) as generation,
             ):
                 await generation.results()
-            await server.router.remove(DEFAULT_TENANT, name)
+            await server.router.remove(Actor(), name)
 
     def is_empty():
         (replica,) = server.status()["replicas"]
-        files = [*tmp_path.glob("*/*")]
+        files = [each for each in tmp_path.glob("*/*") if each.parent.name not in ("logs", "usage")]
         pages_in_use = replica["num_pages"] - replica["pages"]["free"]
         return not (files or pages_in_use or replica["host_cache_bytes"])
 

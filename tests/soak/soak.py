@@ -87,6 +87,7 @@ class Soak:
             model=str(self._base),
             adapter_dirs=[str(cluster.home / "adapters")],
             state_dir=str(self._disk.folder),
+            keep_versions=2,
             device=self._device,
             tensor_parallel=num_shards,
             pool_bytes=POOL_BYTES // num_shards,

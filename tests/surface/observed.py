@@ -69,9 +69,11 @@ def describe_response(label, response):
 
 
 def responses(server, entry, admin_key, user_key):
+    names = {"name": "sql", "model": "sql"}
+
     def call(route, body=None, key=admin_key, **options):
         method, path = route.split()
-        url, headers = path.format(name="sql", model="sql"), {"authorization": f"Bearer {key}"}
+        url, headers = path.format(**names), {"authorization": f"Bearer {key}"}
         response = server.http.request(method, url, json=body, headers=headers, **options)
         return describe_response(f"{method} {urlsplit(path).path}", response)
 
@@ -108,6 +110,18 @@ def responses(server, entry, admin_key, user_key):
     yield from call("POST /v1/profile", {"seconds": 0.01})
     yield from call("GET /v1/adapters")
     yield from call("GET /v1/adapters/{name}")
+    yield from call("GET /v1/exports/{model}")
+    yield from call("POST /v1/adapters", {"name": "alias", "split": [{"adapter": "base"}]})
+
+    names["name"] = "acme"
+    yield from call("PUT /v1/tenants/{name}", {})
+    yield from call("POST /v1/tenants/{name}/keys")
+    yield from call("GET /v1/tenants")
+    yield from call("GET /v1/tenants/{name}")
+    names["id"] = server.run(server.router.describe_tenant("acme")).keys[0].id
+    yield from call("DELETE /v1/tenants/{name}/keys/{id}")
+    yield from call("DELETE /v1/tenants/{name}")
+    names["name"] = "sql"
 
     yield from call("POST /v1/completions", {"prompt": "Hello", "n": 0})
     yield from call("POST /v1/completions", {"prompt": "Hello"}, key="unknown")
@@ -127,6 +141,8 @@ def printed(server, entry, admin_key):
         "adapters add": ["sql", entry.adapter, "--dry-run", *at_server],
         "adapters list": at_server,
         "adapters show": ["sql", *at_server],
+        "adapters history": ["sql", *at_server],
+        "tenants list": at_server,
         "status": at_server,
         "bench": [*load, *at_server],
     }.items():

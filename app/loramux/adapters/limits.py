@@ -10,3 +10,8 @@ MAX_TENSORS = 250_000
 MAX_ADDED_TOKENS = 2**18
 MAX_NAME_LENGTH = 256
 MAX_COMPOSITION_PARTS = 64
+MAX_SPLIT_SIDES = 64
+MAX_METADATA_BYTES = 4096
+"""Of one version, as JSON. The router holds that of every kept version in memory."""
+MAX_METADATA_LEVELS = 16
+"""Far less than the parser's own limit, which the manifest around it must stay within."""

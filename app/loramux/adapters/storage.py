@@ -110,6 +110,24 @@ class FolderStorage:
             finally:
                 draft.unlink(missing_ok=True)
 
+    def append(self, path: str, content: bytes) -> None:
+        """For a file with one writer. A failure leaves it as it was."""
+        target = self._root / path
+        with reporting(self.root):
+            is_new = not target.exists()
+            self._make_folder(target.parent)
+            with target.open("ab", buffering=0) as file:
+                num_bytes, rest = file.tell(), memoryview(content)
+                try:
+                    while rest:
+                        rest = rest[file.write(rest) :]
+                    self._flush(target)
+                    if is_new:
+                        self._flush(target.parent)
+                except OSError:
+                    file.truncate(num_bytes)
+                    raise
+
     def delete(self, path: str) -> None:
         target = self._root / path
         with reporting(self.root), suppress(FileNotFoundError):
@@ -175,12 +193,16 @@ class FolderStorage:
 
     def _move_in(self, draft: Path, path: str) -> None:
         target = self._root / path
-        if not target.parent.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self._flush(target.parent.parent)
+        self._make_folder(target.parent)
         self._flush(draft)
         draft.replace(target)
         self._flush(target.parent)
+
+    def _make_folder(self, folder: Path) -> None:
+        if not folder.exists():
+            self._make_folder(folder.parent)
+            folder.mkdir(exist_ok=True)
+            self._flush(folder.parent)
 
     def _flush(self, path: Path) -> None:
         if self._durable:

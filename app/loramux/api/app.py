@@ -14,7 +14,7 @@ from loramux.api import lorax, tokenize
 from loramux.api.keys import Keys
 from loramux.api.openai import chat, completions
 from loramux.api.replies import error_response, openai_error
-from loramux.api.routes import adapters, overview, profile, vllm_sglang
+from loramux.api.routes import adapters, exports, overview, profile, tenants, vllm_sglang
 from loramux.errors import LoramuxError, RequestError
 from loramux.gateway.gateway import Gateway
 
@@ -29,7 +29,7 @@ class _App(FastAPI):
         document = super().openapi()
         schemas = document.setdefault("components", {}).setdefault("schemas", {})
         for path in document["paths"].values():
-            if body := path.get("post", {}).get("requestBody"):
+            for body in filter(None, (each.get("requestBody") for each in path.values())):
                 schemas.update(body["content"]["application/json"]["schema"].pop("$defs", {}))
         return document
 
@@ -44,8 +44,11 @@ class _PageFiles(StaticFiles):
 def create_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts, so only the schema is served.
     app = _App(title="loramux", version="1", docs_url=None, redoc_url=None)
-    app.state.gateway, app.state.keys = gateway, Keys(gateway.settings)
+    app.state.gateway, app.state.keys = gateway, Keys(gateway.settings, gateway.roster)
+    gateway.tasks.spawn(app.state.keys.watch_files())
     for module in (completions, chat, adapters, overview, profile, tokenize, vllm_sglang, lorax):
+        app.include_router(module.routes)
+    for module in (exports, tenants):
         app.include_router(module.routes)
     app.add_route("/", _show_page, include_in_schema=False)
     app.mount("/static", _PageFiles(directory=STATIC_FOLDER))

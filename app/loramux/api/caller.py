@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from pydantic import BaseModel, ValidationError
 from starlette.types import Message
 
+from loramux.actor import Actor
 from loramux.errors import ForbiddenError, RequestError, TooLargeError, explain
 from loramux.gateway import limits
 from loramux.gateway.gateway import Gateway
@@ -27,18 +28,35 @@ _BLOCK_BYTES = 4 * 2**20
 class Caller:
     request: Request
     gateway: Gateway
-    tenant: str
+    actor: Actor
+
+    @property
+    def tenant(self) -> str:
+        return self.actor.tenant
+
+    @property
+    def is_admin(self) -> bool:
+        return self.gateway.roster.is_admin(self.tenant)
 
     def open(
-        self, model: str | None, deadline_s: float | None = None, request_id: str | None = None
+        self,
+        model: str | None,
+        deadline_s: float | None = None,
+        request_id: str | None = None,
+        user: str | None = None,
     ) -> AbstractAsyncContextManager[Model]:
         # Ray Serve gives every request this header, logs it, and returns it with the response.
         request_id = self.request.headers.get("x-request-id") or request_id
-        return self.gateway.open(self.tenant, model, request_id, deadline_s)
+        return self.gateway.open(self.actor, model, request_id, deadline_s, user)
 
     def require_admin(self) -> None:
-        if not self.gateway.settings.is_admin(self.tenant):
+        if not self.is_admin:
             raise ForbiddenError("This route tells of every tenant: it needs an admin key")
+
+    def acting_for(self, tenant: str | None) -> Actor:
+        if tenant is not None and not self.is_admin:
+            raise ForbiddenError("Naming a tenant needs an admin key", "tenant")
+        return self.actor._replace(on_behalf_of=tenant)
 
     async def read(self, schema: type[Parsed]) -> Parsed:
         """Parse the body as JSON, whatever its content type says."""
@@ -46,6 +64,11 @@ class Caller:
         if len(content) <= _SMALL_BODY_BYTES:
             return parse(schema, content)
         return await asyncio.to_thread(_parse_large, schema, content)
+
+    async def read_optional(self, schema: type[Parsed]) -> Parsed:
+        """No body is the same as `{}`."""
+        content = await self.limited(_SMALL_BODY_BYTES).body()
+        return parse(schema, {} if content.strip() in (b"", b"null") else content)
 
     def limited(self, max_bytes: int) -> Request:
         """The same request, whose body raises `TooLargeError` once past `max_bytes`."""
@@ -71,12 +94,12 @@ class Caller:
         return Request(self.request.scope, receive)
 
 
-async def _identify(request: Request) -> Caller:
+async def identify(request: Request) -> Caller:
     state = request.app.state
-    return Caller(request, state.gateway, state.keys.identify(request.headers))
+    return Caller(request, state.gateway, await state.keys.identify(request.headers))
 
 
-Call = Annotated[Caller, Depends(_identify)]
+Call = Annotated[Caller, Depends(identify)]
 
 
 def parse(schema: type[Parsed], content: bytes | Mapping[str, Any]) -> Parsed:
@@ -98,9 +121,12 @@ def _parse_large(schema: type[Parsed], content: bytes) -> Parsed:
     return parse(schema, content)
 
 
-def takes(schema: type[BaseModel]) -> dict[str, Any]:
+def takes(schema: type[BaseModel], required: bool = True) -> dict[str, Any]:
     """A route's `openapi_extra`, for a body that it reads with `Caller.read`."""
     described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
     return {
-        "requestBody": {"required": True, "content": {"application/json": {"schema": described}}}
+        "requestBody": {
+            "required": required,
+            "content": {"application/json": {"schema": described}},
+        }
     }

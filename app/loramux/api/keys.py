@@ -1,45 +1,46 @@
 """Who is calling: API keys, and what a server without any still refuses."""
 
-import hashlib
-import hmac
+import asyncio
 import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from loramux.api.key_lists import read_keys
-from loramux.config import DEFAULT_TENANT, Settings
-from loramux.errors import AuthenticationError, ForbiddenError, SettingsError
+from loramux.actor import Actor
+from loramux.api.config_keys import ConfigKeys, digest_key
+from loramux.config import Settings
+from loramux.errors import AuthenticationError, ForbiddenError
+from loramux.gateway.roster_copy import RosterCopy
+
+KEY_FILE_POLL_S = 0.4
 
 
 class Keys:
-    """Holds digests only, so no key can reach a log or a traceback from here."""
+    """Keys are looked up by their digests, so the time that takes tells nothing of any key."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._tenants: dict[bytes, str] = {}
-        for name, tenant in settings.tenants.items():
-            digests = [_digest(key) for key in read_keys(name, tenant)]
-            if not digests:
-                raise SettingsError(f"The tenant {name!r} has no key", "tenants")
-            for digest in digests:
-                if (other := self._tenants.setdefault(digest, name)) != name:
-                    raise SettingsError(f"The tenants {other!r} and {name!r} share a key")
+    def __init__(self, settings: Settings, roster: RosterCopy) -> None:
+        self._settings, self._roster = settings, roster
+        self._configured = ConfigKeys(settings)
 
-    def identify(self, headers: Mapping[str, str]) -> str:
-        """The tenant behind a request's headers."""
-        if not self._tenants:
+    async def identify(self, headers: Mapping[str, str]) -> Actor:
+        if not self._settings.tenants:
             self._refuse_other_sites(headers)
-            return DEFAULT_TENANT
+            return Actor()
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise AuthenticationError("Send an API key, as `Authorization: Bearer KEY`")
-        offered = _digest(key)
-        matches = [
-            name for each, name in self._tenants.items() if hmac.compare_digest(each, offered)
-        ]
-        if not matches:
-            raise AuthenticationError("That API key is not known")
-        return matches[0]
+        digest = digest_key(key)
+        if tenant := self._configured.tenants.get(digest):
+            return Actor(tenant)
+        if digest not in self._roster.actors:  # it may have been made at another ingress just now
+            await self._roster.catch_up()
+        if actor := self._roster.actors.get(digest):
+            return actor
+        raise AuthenticationError("That API key is not known")
+
+    async def watch_files(self) -> None:
+        while any(tenant.keys_file for tenant in self._settings.tenants.values()):
+            await asyncio.sleep(KEY_FILE_POLL_S)
+            await asyncio.to_thread(self._configured.reread_changed)
 
     def _refuse_other_sites(self, headers: Mapping[str, str]) -> None:
         """Any web page can make its visitor's browser call a server on the visitor's machine."""
@@ -72,7 +73,3 @@ def _could_be_rebound(host_and_port: str) -> bool:
     except ValueError:
         return True
     return False
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.strip().encode()).digest()

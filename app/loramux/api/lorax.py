@@ -101,7 +101,7 @@ async def _generate(
     params = _sampling_params(options, with_logprobs=stream or options.details)
     name = options.adapter_id or None
     if name and name != call.gateway.settings.base_name:
-        await call.gateway.admin.add_if_unknown(call.tenant, name, source=name)
+        await call.gateway.admin.add_if_unknown(call.actor, name, source=name)
     async with call.open(name) as model:
         prompt = await call.gateway.encode(model, body.inputs)
         prompt = prompt[-options.truncate :] if options.truncate else prompt

@@ -1,6 +1,6 @@
 """The one path that every request takes. HTTP routes and the Ray handle's methods all do this:
 
-async with gateway.open(tenant, "sql") as model:           # name -> version -> tokenizer
+async with gateway.open(actor, "sql") as model:            # name -> version -> tokenizer
     prompt = await gateway.encode(model, "Some text")
     async with gateway.generate(model, Job(prompts=[prompt], params=params)) as generation:
         results = await generation.results()               # or: async for ... in .chunks()
@@ -19,7 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from loramux.actor import Actor
 from loramux.adapters.registry.mender import mending
+from loramux.adapters.registry.splits import hash_user
 from loramux.adapters.sources.parse import is_hub_id
 from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
@@ -31,6 +33,7 @@ from loramux.gateway.chat import Chat
 from loramux.gateway.generation import Generation
 from loramux.gateway.grammar_check import GrammarCheck
 from loramux.gateway.job import Job, Model, within_limit
+from loramux.gateway.roster_copy import RosterCopy
 from loramux.gateway.tokenizer_cache import TokenizerCache
 from loramux.router.router import Router
 from loramux.text.chat.plan import plan_chat
@@ -62,37 +65,39 @@ class Gateway:
     ) -> None:
         self.settings = settings
         self.router = router
-        self._tasks = Tasks()
-        self.admin = Admin(settings, store, router, self._tasks)
+        self.tasks = Tasks()
+        self.roster = RosterCopy(settings, router, self.tasks)
+        self.admin = Admin(settings, self.roster, store, router, self.tasks)
         self.max_model_len = settings.max_model_len or max_positions
         self.connect = connect
         if tokenizer.vocabulary:
             tokenizer.vocabulary.prepare_token_bytes()
-        self._tokenizers = TokenizerCache(tokenizer, self._tasks)
+        self._tokenizers = TokenizerCache(tokenizer, self.tasks)
         self._renderers = ThreadPoolExecutor(MAX_PARALLEL_RENDERS, "templates")
         self._grammars = GrammarCheck()
         sandbox()  # it starts now, so that no request waits for that
         self._engines: dict[str, EngineClient] = {}
         self._router_client = RouterClient(router)
-        self._tasks.spawn(self._router_client.run())
+        self.tasks.spawn(self._router_client.run())
 
     def close(self) -> None:
-        self._tasks.cancel()
+        self.tasks.cancel()
 
     @contextlib.asynccontextmanager
     async def open(
         self,
-        tenant: str,
+        actor: Actor,
         model: str | None,
         request_id: str | None = None,
         deadline_s: float | None = None,
+        user: str | None = None,
     ) -> AsyncIterator[Model]:
         """Fix the version before any text is tokenised: an adapter may bring its own tokenizer."""
         arrived_at = time.monotonic()
         async with contextlib.AsyncExitStack() as held:
             try:
                 async with asyncio.timeout(deadline_s):
-                    lease = await self._lease(held, tenant, model or None)
+                    lease = await self._lease(held, actor, model or None, user)
                     tokenizer = await mending(
                         self.router.mend, lambda: self._tokenizers.get(lease.adapter)
                     )
@@ -161,19 +166,20 @@ class Gateway:
             yield Chat(plan, generation)
 
     async def _lease(
-        self, held: contextlib.AsyncExitStack, tenant: str, model: str | None
+        self, held: contextlib.AsyncExitStack, actor: Actor, model: str | None, user: str | None
     ) -> Lease:
         """As in LoRAX, an unknown name may be a hub id: the base's, or an adapter's to load."""
+        ask = partial(self._router_client.lease, actor.tenant, user_hash=hash_user(user))
         try:
-            return await held.enter_async_context(self._router_client.lease(tenant, model))
+            return await held.enter_async_context(ask(model))
         except UnknownAdapterError:
             if model is None or "@" in model or not is_hub_id(model):
                 raise
             if model == self.settings.model:
                 model = None
-            elif not await self.admin.add_from_hub(tenant, model):
+            elif not await self.admin.add_from_hub(actor, model):
                 raise
-        return await held.enter_async_context(self._router_client.lease(tenant, model))
+        return await held.enter_async_context(ask(model))
 
     async def _render(self, model: Model, render: Callable[[Tokenizer], _Rendered]) -> _Rendered:
         threads = None if model.tokenizer.trusted_templates else self._renderers
@@ -182,7 +188,7 @@ class Gateway:
     def _engine(self, replica: str) -> EngineClient:
         if replica not in self._engines:
             self._engines[replica] = EngineClient(replica, self.connect)
-            self._tasks.spawn(self._run_engine_client(replica))
+            self.tasks.spawn(self._run_engine_client(replica))
         return self._engines[replica]
 
     async def _run_engine_client(self, replica: str) -> None:

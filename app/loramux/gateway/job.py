@@ -50,6 +50,11 @@ class Model:
     def version(self) -> str | None:
         return self.lease.adapter.version if self.lease.adapter else None
 
+    @property
+    def side(self) -> str | None:
+        """If a split was asked for, the side that answers. A reply gives it as its `model`."""
+        return self.lease.side
+
     def check_fits(self, prompt: list[int], params: SamplingParams) -> None:
         """The engine would say so too, but only after the queue."""
         if not prompt:

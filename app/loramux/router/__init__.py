@@ -10,5 +10,6 @@ waits for a grant, which names a replica. `transport/messages.py` defines those.
     fair_queue.py   the order in which waiting sequences go
     policy.py       the replica that each goes to
     fleet.py        the replicas' last reports
+    tenants.py      changes to tenants and keys
     listing.py, metrics.py    what operators see
 """

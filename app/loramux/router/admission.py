@@ -7,31 +7,34 @@ each tenant: when the bucket will be full again.
 from collections import Counter, deque
 from collections.abc import Callable
 
-from loramux.config import Settings, TenantSettings
+from loramux.adapters.registry.roster import Roster
+from loramux.config import Settings
 from loramux.errors import DeadlineError, OverloadedError
 from loramux.router.fair_queue import FairQueue
 from loramux.transport.messages import Ticket
 
-_NO_LIMITS = TenantSettings.model_validate({})
 _PACE_SAMPLES = 64
 
 
 class AdmissionControl:
     """Raises `OverloadedError` or `DeadlineError` for what should be turned away."""
 
-    def __init__(self, settings: Settings, queue: FairQueue, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, settings: Settings, roster: Roster, queue: FairQueue, clock: Callable[[], float]
+    ) -> None:
         self._settings = settings
+        self._roster = roster
         self._queue = queue
         self._clock = clock
         self.num_requests: Counter[str] = Counter()
         """Leases held or being looked up, by tenant."""
         self._repaid_at: dict[str, float] = {}
         """When each tenant's bucket will be full again."""
+        self._rates: dict[str, int] = {}  # at which those times were reckoned
         self._finished_at: deque[float] = deque(maxlen=_PACE_SAMPLES)
 
     def check_request(self, tenant: str) -> None:
-        limits = self._settings.tenants.get(tenant, _NO_LIMITS)
-        most = limits.max_concurrent_requests
+        most = self._roster.terms(tenant).max_concurrent_requests
         if most is not None and self.num_requests[tenant] >= most:
             raise OverloadedError(f"You have {most} requests running, which is your limit")
 
@@ -43,10 +46,19 @@ class AdmissionControl:
         self.spend(ticket.tenant, ticket.expected_tokens)
 
     def spend(self, tenant: str, num_tokens: int) -> None:
-        rate = self._settings.tenants.get(tenant, _NO_LIMITS).tokens_per_minute
+        rate = self._roster.terms(tenant).tokens_per_minute
         if rate is not None:
             start = max(self._repaid_at.get(tenant, 0.0), self._clock())
             self._repaid_at[tenant] = start + 60 * num_tokens / rate
+            self._rates[tenant] = rate
+
+    def adopt_rates(self) -> None:
+        """Call this whenever the tenants have changed. A debt stays the same number of tokens."""
+        now = self._clock()
+        for tenant, old_rate in list(self._rates.items()):
+            owed_s = max(0.0, self._repaid_at.pop(tenant) - now)
+            del self._rates[tenant]
+            self.spend(tenant, round(owed_s * old_rate / 60))
 
     def note_finished(self) -> None:
         """Time the sequences that end while others wait: that is the pace of the queue."""
@@ -59,7 +71,7 @@ class AdmissionControl:
         # A tenant may run one minute's tokens ahead of its rate.
         excess_s = self._repaid_at.get(tenant, 0.0) - self._clock() - 60
         if excess_s > 0:
-            rate = self._settings.tenants[tenant].tokens_per_minute
+            rate = self._roster.terms(tenant).tokens_per_minute
             raise OverloadedError(f"You have used your {rate} tokens a minute", excess_s)
 
     def _check_queue(self, ticket: Ticket) -> None:

@@ -27,7 +27,6 @@ class _AdapterTickets:
 
 @dataclass
 class _Tenant:
-    weight: float
     groups: dict[int, OrderedDict[str | None, _AdapterTickets]] = field(default_factory=dict)
     """By priority, and then by version."""
     num_tickets: int = 0
@@ -43,7 +42,7 @@ class FairQueue:
     """
 
     def __init__(self, weights: Mapping[str, float], max_turn: int) -> None:
-        self._weights = weights
+        self._weights = weights  # its owner may change it
         self._max_turn = max_turn
         self._tenants: dict[str, _Tenant] = {}
         self._waiting: dict[str, _Tenant] = {}
@@ -103,8 +102,7 @@ class FairQueue:
         self.discard(ticket.id)
 
     def charge(self, tenant_name: str, num_tokens: int) -> None:
-        tenant = self._tenant(tenant_name)
-        tenant.service += num_tokens / tenant.weight
+        self._tenant(tenant_name).service += num_tokens / self._weights.get(tenant_name, 1.0)
 
     def count(self, tenant_name: str) -> int:
         return self._tenant(tenant_name).num_tickets
@@ -122,5 +120,5 @@ class FairQueue:
 
     def _tenant(self, name: str) -> _Tenant:
         if name not in self._tenants:
-            self._tenants[name] = _Tenant(self._weights.get(name, 1.0))
+            self._tenants[name] = _Tenant()
         return self._tenants[name]

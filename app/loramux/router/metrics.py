@@ -1,6 +1,6 @@
 """The fleet's Prometheus metrics. They live in the router, so every ingress gives the same ones.
 
-No series is labelled by adapter: their number depends on the tenants and the replicas only.
+No series is labelled by adapter: their number depends on the tenants, the replicas and the splits.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from loramux.config import DEFAULT_TENANT, Settings
 from loramux.engine.messages import EngineCounters
 from loramux.router.fair_queue import FairQueue
 from loramux.router.fleet import Fleet, count_adapters, count_pages
-from loramux.transport.messages import Usage
+from loramux.transport.messages import Lease, Usage
 
 MAX_LISTED_ADAPTERS = 256
 
@@ -37,6 +37,7 @@ class Metrics(Collector):
     ) -> None:
         self._settings, self._fleet, self._queue, self._names = settings, fleet, queue, names
         self._registry = registry = CollectorRegistry(auto_describe=False)
+        self._by_side: dict[tuple[str, ...], int] = {}
         registry.register(self)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
@@ -66,14 +67,38 @@ class Metrics(Collector):
         if usage.replica_lost:
             self._failovers.inc()
 
+    def count_side(self, lease: Lease, failed: bool) -> None:
+        if lease.owner and lease.name and lease.side:
+            key = lease.owner, lease.name, lease.side, "error" if failed else "ok"
+            self._by_side[key] = self._by_side.get(key, 0) + 1
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("loramux_registered_adapters", "Names stored", len(self._names))
         yield GaugeMetricFamily("loramux_queued_sequences", "In the router", len(self._queue))
+        yield self._collect_splits()
         yield from self._collect_replicas()
         yield from self._collect_for_gateway()
+
+    def _collect_splits(self) -> Metric:
+        """A side's series exist for as long as it does."""
+        keys = [
+            (owner, name, side.adapter, outcome)
+            for (owner, name), split in self._names.splits.items()
+            for side in split
+            for outcome in ("ok", "error")
+        ]
+        self._by_side = {key: self._by_side.get(key, 0) for key in keys}
+        family = CounterMetricFamily(
+            "loramux_split_requests",
+            "Requests to a split that have ended, by the side that had them",
+            labels=["tenant", "split", "side", "outcome"],
+        )
+        for key, count in self._by_side.items():
+            family.add_metric(key, count)
+        return family
 
     def _collect_replicas(self) -> Iterator[Metric]:
         def gauge(name: str, meaning: str, label: str) -> GaugeMetricFamily:

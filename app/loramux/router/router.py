@@ -1,24 +1,30 @@
 """The router's interface: every method that an ingress or a replica calls on it.
 
-It joins the adapter registry to the other files of this folder. Only the registry is stored: after
+It joins the adapter registry to the other files of this folder. Requests are not stored: after
 a restart, the ingresses restate their requests and the replicas report again.
 """
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from loramux.actor import Actor
+from loramux.adapters.registry.editor import Editor
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.registry.registry import Entry, Registry
+from loramux.adapters.registry.roster import Edition, Roster
+from loramux.adapters.store.manifest import Manifest, Metadata, Revision
 from loramux.concurrency.tasks import Tasks
-from loramux.config import Settings
+from loramux.config import Settings, TenantTerms
 from loramux.errors import DamagedAdapterError, UnavailableError
 from loramux.router.fleet import Fleet
 from loramux.router.listing import (
+    AdapterDetails,
     AdapterInfo,
     AdapterList,
     ModelCard,
+    add_details,
     describe_name,
     make_base_card,
     make_card,
@@ -27,6 +33,7 @@ from loramux.router.listing import (
 from loramux.router.metrics import Metrics
 from loramux.router.policy import AffinityPolicy
 from loramux.router.sessions import Sessions
+from loramux.router.tenants import DeletedTenant, NewKey, TenantInfo, Tenants
 from loramux.transport.messages import MAX_OUTAGE_S, Answer, Directive, Message, Report
 
 TICK_S = 1.0
@@ -37,19 +44,25 @@ class Router:
 
     def __init__(self, settings: Settings, names: NameIndex) -> None:
         clock = time.monotonic
-        weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._settings, self._names = settings, names
+        self._roster = roster = Roster(settings)
+        self._weights: dict[str, float] = {}
         self._tasks = Tasks()
         self._started_at = time.time()
-        self._policy = AffinityPolicy(settings.max_sequences, weights)
+        self._policy = AffinityPolicy(settings.max_sequences, self._weights)
         self._fleet = Fleet(self._policy, clock)
-        self._registry = Registry(settings, names, self._max_pinned_parameters, self._tasks)
+        self._registry = registry = Registry(settings, roster, names, self._tasks)
+        self._editor = Editor(settings, roster, names, registry, self._max_pinned_parameters)
+        self._tenants = Tenants(settings, roster, names, self._editor, self._follow_tenants)
         self._metrics = Metrics(settings, self._fleet, self._policy.queue, names)
         self._sessions = Sessions(
-            settings, self._registry, self._policy, self._fleet, self._metrics, self._tasks, clock
+            settings, roster, registry, self._policy, self._fleet, self._metrics, self._tasks, clock
         )
 
     async def start(self) -> None:
+        await self._names.open()
+        await self._tenants.load()
+        self._follow_tenants()
         await self._registry.start(in_use=self._sessions.leased_versions)
         self._tasks.spawn(self._tick_forever())
 
@@ -73,6 +86,10 @@ class Router:
         """A long poll: returns when an `exchange` would bring something."""
         return await self._sessions.has_answers(ingress)
 
+    async def roster_after(self, edition_id: str) -> Edition | None:
+        """None if that edition of the stored tenants is still the latest."""
+        return None if self._roster.edition.id == edition_id else self._roster.edition
+
     async def suspend(self, replica: str) -> None:
         self._fleet.suspend(replica)
 
@@ -90,8 +107,9 @@ class Router:
         self._sessions.dispatch()
         resident = report.status.pool_versions | report.status.host_versions
         leased = self._sessions.leased_versions
+        pinned = set[str]().union(*self._names.pinned.values())
         return Directive(
-            pinned=frozenset(map(self._names.store.ref, self._names.pinned.values())),
+            pinned=frozenset(map(self._names.store.ref, pinned)),
             obsolete=frozenset(
                 each for each in resident if not self._names.refers_to(each) and each not in leased
             ),
@@ -103,42 +121,59 @@ class Router:
 
     async def point(
         self,
-        tenant: str,
+        actor: Actor,
         name: str,
         version: str,
         source: str,
         pinned: bool | None = None,
         replace: bool = True,
-    ) -> AdapterInfo:
+        metadata: Metadata | None = None,
+    ) -> AdapterDetails:
         """Move `name` to a version that is already in the store."""
-        manifest = await self._registry.point(tenant, name, version, source, pinned, replace)
-        return await self._describe(name, manifest)
+        change = self._editor.point(actor, name, version, source, pinned, replace, metadata)
+        return await self._detail(await change)
 
-    async def rollback(self, tenant: str, name: str) -> AdapterInfo:
-        return await self._describe(name, await self._registry.rollback(tenant, name))
+    async def divide(
+        self,
+        actor: Actor,
+        name: str,
+        weights: Sequence[tuple[str, float]],
+        pinned: bool | None = None,
+        dry_run: bool = False,
+    ) -> AdapterDetails:
+        return await self._detail(await self._editor.divide(actor, name, weights, pinned, dry_run))
 
-    async def remove(self, tenant: str, name: str, on_behalf_of: str | None = None) -> None:
-        await self._registry.remove(tenant, name, on_behalf_of)
+    async def rollback(self, actor: Actor, name: str, version: str | None = None) -> AdapterDetails:
+        return await self._detail(await self._editor.rollback(actor, name, version))
 
-    async def resolve(self, tenant: str, model: str) -> str:
-        """The version that `model` means now. Unlike a lease, this does not hold it."""
-        _, adapter = await self._registry.resolve(tenant, model)
-        return adapter.version
+    async def remove(self, actor: Actor, name: str) -> None:
+        await self._editor.remove(actor, name)
 
-    async def describe(self, tenant: str, name: str) -> AdapterInfo:
-        return await self._describe(name, await self._registry.get(tenant, name))
+    async def owner_of_new(self, actor: Actor) -> str:
+        """Whose an adapter would be that `actor` adds. Raises if it may add none."""
+        return self._editor.owner_of_new(actor)
+
+    async def check_exists(self, actor: Actor, model: str) -> None:
+        await self._registry.look_up(self._registry.owner(actor), model)
+
+    async def find_revision(self, actor: Actor, model: str) -> tuple[str, Revision]:
+        """The owner of `model`, and the version that it means now. No lease holds that."""
+        return await self._registry.find_revision(self._registry.owner(actor), model)
+
+    async def describe(self, actor: Actor, name: str) -> AdapterDetails:
+        return await self._detail(await self._registry.get(self._registry.owner(actor), name))
 
     async def list_models(
         self, tenant: str, only: str | None = None
     ) -> tuple[list[ModelCard], int | None]:
         """The base and the tenant's adapters, or `only` that one; and the context's length."""
         settings, registry = self._settings, self._registry
+        owner = registry.owner(Actor(tenant))
         entries: Mapping[str, Entry] = {}
         if only is None:
-            entries = await asyncio.to_thread(registry.visible, registry.owner(tenant))
+            entries = await asyncio.to_thread(registry.visible, owner)
         elif only != settings.base_name:
-            name, _ = await registry.resolve(tenant, only)
-            entries = {only: await registry.get(tenant, name)}
+            entries = {only: (await registry.look_up(owner, only)).manifest}
 
         def make_cards() -> list[ModelCard]:
             base = make_base_card(settings, self._started_at)
@@ -148,16 +183,14 @@ class Router:
         limits = self._fleet.limits
         return await asyncio.to_thread(make_cards), limits.max_model_len if limits else None
 
-    async def list_sources(self, tenant: str, limit: int) -> dict[str, str]:
+    async def list_sources(self, actor: Actor, limit: int) -> dict[str, str]:
         """The first stored names, each with its source. Unlike a listing, this reads no file."""
-        stored = self._registry.stored(self._registry.owner(tenant))
+        stored = self._registry.stored(self._registry.owner(actor))
         return {name: stored[name].source for name in sorted(stored)[:limit]}
 
-    async def list_adapters(
-        self, tenant: str, search: str, after: str, limit: int, on_behalf_of: str | None = None
-    ) -> AdapterList:
+    async def list_adapters(self, actor: Actor, search: str, after: str, limit: int) -> AdapterList:
         """One page of the names that contain `search`, in order."""
-        owner = self._registry.owner(tenant, on_behalf_of)
+        owner = self._registry.owner(actor)
         visible = await asyncio.to_thread(self._registry.visible, owner)
         found = await asyncio.to_thread(search_names, visible, search)
         names = [name for name in found if name > after]
@@ -165,6 +198,24 @@ class Router:
             *(self._describe(name, visible[name]) for name in names[:limit])
         )
         return AdapterList(data=page, has_more=len(names) > limit, total=len(found))
+
+    async def list_tenants(self) -> list[TenantInfo]:
+        return await asyncio.to_thread(self._tenants.describe_all)
+
+    async def describe_tenant(self, name: str) -> TenantInfo:
+        return self._tenants.describe(name)
+
+    async def put_tenant(self, actor: Actor, name: str, terms: TenantTerms) -> TenantInfo:
+        return await self._tenants.put(actor, name, terms)
+
+    async def delete_tenant(self, actor: Actor, name: str, with_adapters: bool) -> DeletedTenant:
+        return await self._tenants.delete(actor, name, with_adapters)
+
+    async def add_key(self, actor: Actor, name: str, label: str) -> NewKey:
+        return await self._tenants.add_key(actor, name, label)
+
+    async def revoke_key(self, actor: Actor, name: str, key_id: str) -> None:
+        await self._tenants.revoke_key(actor, name, key_id)
 
     async def check_serving(self) -> None:
         """Raise unless a new request would be served."""
@@ -188,12 +239,17 @@ class Router:
                     "num_requests": self._sessions.admission.num_requests[tenant],
                     "num_queued": self._policy.queue.count(tenant),
                 }
-                for tenant in self._settings.tenants
+                for tenant in self._roster.tenants
             },
         }
 
     async def metrics(self) -> bytes:
         return self._metrics.render()
+
+    def _follow_tenants(self) -> None:
+        self._weights |= {name: terms.weight for name, terms in self._roster.tenants.items()}
+        self._sessions.admission.adopt_rates()
+        self._registry.follow_folders()
 
     def _max_pinned_parameters(self) -> int | None:
         """What half of a replica's pool holds; None until a replica has reported."""
@@ -208,6 +264,9 @@ class Router:
         )
         resident = self._fleet.residency(info.version) if info.version else {}
         return info.model_copy(update={"resident": resident if info.shared else None})
+
+    async def _detail(self, manifest: Manifest) -> AdapterDetails:
+        return add_details(await self._describe(manifest.name, manifest), manifest)
 
     async def _tick_forever(self) -> None:
         served_at = time.monotonic()

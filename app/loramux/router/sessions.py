@@ -15,7 +15,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from loramux.actor import Actor
 from loramux.adapters.registry.registry import Registry
+from loramux.adapters.registry.roster import Roster
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
 from loramux.errors import LoramuxError, UnavailableError
@@ -54,6 +56,7 @@ class Sessions:
     def __init__(
         self,
         settings: Settings,
+        roster: Roster,
         registry: Registry,
         policy: AffinityPolicy,
         fleet: Fleet,
@@ -64,7 +67,7 @@ class Sessions:
         self.leased_versions: Counter[str] = Counter()
         self.closed = False
         """Set when the server begins to stop: running requests go on, new ones are refused."""
-        self.admission = AdmissionControl(settings, policy.queue, clock)
+        self.admission = AdmissionControl(settings, roster, policy.queue, clock)
         self._settings, self._registry, self._policy = settings, registry, policy
         self._fleet, self._metrics, self._tasks, self._clock = fleet, metrics, tasks, clock
         self._sessions: dict[str, _Session] = {}
@@ -140,23 +143,37 @@ class Sessions:
                 session.holdings[ticket.id] = ticket
                 self._policy.occupy(message)
             case Release():
+                if isinstance(lease := session.holdings.get(message.id), Lease):
+                    self._metrics.count_side(lease, message.failed)
                 self._release(session, message.id, message.usage)
 
     async def _look_up(self, session: _Session, question: Acquire) -> None:
-        name = adapter = None
         try:
-            if question.model is not None and question.model != self._settings.base_name:
-                name, adapter = await self._registry.resolve(question.tenant, question.model)
+            lease = await self._make_lease(question)
         except Exception as error:  # whatever it is, the request must end
             known = error if isinstance(error, LoramuxError) else LoramuxError(repr(error))
             self._refuse(session, question.id, known)
             return
         if question.id in session.holdings:
-            max_model_len = self._fleet.limits.max_model_len if self._fleet.limits else None
-            lease = Lease(question.id, question.tenant, name, adapter, max_model_len)
             self._release(session, question.id)
             self._hold(session, lease)
             session.answer(lease)
+
+    async def _make_lease(self, question: Acquire) -> Lease:
+        max_model_len = self._fleet.limits.max_model_len if self._fleet.limits else None
+        lease = Lease(question.id, question.tenant, None, None, max_model_len)
+        if question.model is None or question.model == self._settings.base_name:
+            return lease
+        owner = self._registry.owner(Actor(question.tenant))
+        named, adapter, side = await self._registry.resolve(
+            owner, question.model, question.user_hash
+        )
+        return lease._replace(
+            name=named.name,
+            adapter=adapter,
+            owner=named.tenant,
+            side=side.adapter if side else None,
+        )
 
     def _hold(self, session: _Session, holding: Acquire | Lease) -> None:
         session.holdings[holding.id] = holding

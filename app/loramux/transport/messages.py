@@ -25,6 +25,8 @@ class Acquire(NamedTuple):
     id: str
     tenant: str
     model: str | None
+    user_hash: int | None = None
+    """Decides its side, if `model` is a split."""
 
 
 class Lease(NamedTuple):
@@ -36,6 +38,10 @@ class Lease(NamedTuple):
     adapter: AdapterRef | None
     max_model_len: int | None
     """The engines' limit on a sequence's tokens. None until a replica has reported."""
+    owner: str | None = None
+    """Whose name it is."""
+    side: str | None = None
+    """If the name is a split: the side that answers."""
 
 
 class Ticket(NamedTuple):
@@ -87,6 +93,8 @@ class Release(NamedTuple):
 
     id: str
     usage: Usage | None = None
+    failed: bool = False
+    """Of a lease: its request ended in an error."""
 
 
 Message = Acquire | Lease | Ticket | Grant | Release

@@ -56,15 +56,20 @@ class RouterClient:
         return f"{self._id}-{next(self._numbers)}"
 
     @contextlib.asynccontextmanager
-    async def lease(self, tenant: str, model: str | None) -> AsyncIterator[Lease]:
+    async def lease(
+        self, tenant: str, model: str | None, user_hash: int | None = None
+    ) -> AsyncIterator[Lease]:
         """Resolve `model` to a version, which stays available until the block ends."""
-        question = Acquire(self.new_id(), tenant, model)
+        question, failed = Acquire(self.new_id(), tenant, model, user_hash), False
         try:
             lease = await self._ask(question)
             assert isinstance(lease, Lease)
             yield lease
+        except Exception:
+            failed = True
+            raise
         finally:
-            self._release(Release(question.id))
+            self._release(Release(question.id, failed=failed))
 
     @contextlib.asynccontextmanager
     async def grant(self, ticket: Ticket, usage: Usage) -> AsyncIterator[str]:

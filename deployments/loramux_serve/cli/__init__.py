@@ -6,7 +6,7 @@ import sys
 import typer
 
 from loramux.errors import LoramuxError
-from loramux_serve.cli import adapters, bench, chat, profile, serve, status
+from loramux_serve.cli import adapters, bench, chat, profile, serve, status, tenants
 
 app = typer.Typer(
     help="Serve one base model and any number of LoRA adapters.",
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.add_typer(adapters.app, name="adapters")
+app.add_typer(tenants.app, name="tenants")
 app.command()(chat.chat)
 app.command()(status.status)
 app.command()(bench.bench)

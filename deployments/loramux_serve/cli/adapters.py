@@ -6,7 +6,6 @@ import os
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import rich
 import typer
@@ -17,13 +16,11 @@ from rich.text import Text
 from loramux.adapters.files import list_adapter_files
 from loramux.config import DEFAULT_MODEL, Settings
 from loramux.errors import RequestError
-from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Url
+from loramux_serve.cli import printing, versions
+from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Tenant, Url, in_path
+from loramux_serve.cli.printing import print_adapter
 
 app = typer.Typer(help="Add, inspect and remove adapters.", no_args_is_help=True)
-
-Tenant = Annotated[
-    str | None, typer.Option(help="With an admin key: whose adapters, even a removed tenant's")
-]
 
 
 @app.command()
@@ -44,12 +41,16 @@ def add(
     ] = None,
     pin: Annotated[bool | None, typer.Option(help="Keep it in every replica's pool")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and keep nothing")] = False,
+    metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Kept with the version")
+    ] = None,
+    tenant: Tenant = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Register an adapter, or swap the one that has this name."""
-    client = Client(url, api_key)
+    client, notes = Client(url, api_key, tenant), _read_metadata(metadata) if metadata else None
     fields = {"name": name, "dry_run": dry_run} | ({} if pin is None else {"pinned": pin})
     folder = Path(os.path.expanduser(source)) if source and not compose else None  # noqa: PTH111
     if folder and (folder.is_dir() if upload is None else upload):
@@ -58,11 +59,13 @@ def add(
                 ("files", (file, stack.enter_context((folder / file).open("rb"))))
                 for file in list_adapter_files(folder, str(folder))
             ]
+            fields |= {"metadata": json.dumps(notes)} if notes else {}
             added = client.call("POST", "/v1/adapters", data=fields, files=files)
     else:
-        body = {**fields, "source": source, "compose": [_term(text) for text in compose or []]}
+        terms = [versions.read_weighted(text, "--compose takes") for text in compose or []]
+        body = {**fields, "source": source, "compose": terms, "metadata": notes}
         added = client.call("POST", "/v1/adapters", json=body)
-    _print_adapter(added, as_json)
+    print_adapter(added, as_json)
 
 
 @app.command("list")
@@ -74,11 +77,11 @@ def list_adapters(
     as_json: AsJson = False,
 ) -> None:
     """List the adapters."""
-    client, has_more = Client(url, api_key), True
+    client, has_more = Client(url, api_key, tenant), True
     adapters: list[dict[str, Any]] = []
     while has_more:
         query = {"search": search, "after": adapters[-1]["name"] if adapters else "", "limit": 1000}
-        page = client.call("GET", "/v1/adapters", params=query | _naming(tenant))
+        page = client.call("GET", "/v1/adapters", params=query)
         adapters += page["data"]
         has_more = page["has_more"]
     if as_json:
@@ -90,25 +93,31 @@ def list_adapters(
         name, summary = adapter["name"], adapter["summary"]
         table.add_row(
             Text(name if name == name.strip() else repr(name)),
-            (adapter["version"] or "")[:12]
-            or ("failed" if adapter.get("error") else "not loaded yet"),
-            _show(summary["lora_ranks"]) if summary else "",
+            (adapter["version"] or "")[:12] or _explain_no_version(adapter),
+            printing.show(summary["lora_ranks"]) if summary else "",
             decimal(summary["file_bytes"]) if summary else "",
-            _show(sorted((adapter["resident"] or {}).values())),
+            printing.show(sorted((adapter["resident"] or {}).values())),
             "yes" if adapter["pinned"] else "",
         )
     rich.print(table)
     for adapter in adapters:
+        if adapter.get("split"):
+            print(f"{adapter['name']}: {printing.show(printing.show_split(adapter['split']))}")
         if adapter.get("error"):
             print(f"{adapter['name']}: {adapter['error']}")
 
 
 @app.command()
 def show(
-    name: str, url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = False
+    name: str,
+    tenant: Tenant = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
 ) -> None:
     """Describe one adapter."""
-    _print_adapter(Client(url, api_key).call("GET", _path(name)), as_json)
+    client = Client(url, api_key, tenant)
+    print_adapter(client.call("GET", f"/v1/adapters/{in_path(name)}"), as_json)
 
 
 @app.command()
@@ -116,16 +125,12 @@ def remove(
     name: str, tenant: Tenant = None, url: Url = DEFAULT_URL, api_key: ApiKey = None
 ) -> None:
     """Remove an adapter. Its running requests finish first."""
-    Client(url, api_key).call("DELETE", _path(name), params=_naming(tenant))
+    Client(url, api_key, tenant).call("DELETE", f"/v1/adapters/{in_path(name)}")
     print(f"Removed {name}")
 
 
-@app.command()
-def rollback(
-    name: str, url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = False
-) -> None:
-    """Go back to an adapter's previous version."""
-    _print_adapter(Client(url, api_key).call("POST", f"{_path(name)}/rollback"), as_json)
+for command in (versions.history, versions.rollback, versions.split, versions.export):
+    app.command()(command)
 
 
 @app.command()
@@ -149,35 +154,19 @@ def check(
     elif not as_json:
         print(f"{source} will be served exactly on {model}")
     summary = stored.summary.model_dump(mode="json")
-    _print_adapter({"version": stored.version, "summary": summary}, as_json)
+    print_adapter({"version": stored.version, "summary": summary}, as_json)
 
 
-def _term(text: str) -> dict[str, Any]:
-    adapter, _, weight = text.rpartition("=")
-    if not adapter:
-        raise RequestError("--compose takes ADAPTER=WEIGHT")
-    return {"adapter": adapter, "weight": weight}
+def _explain_no_version(adapter: dict[str, Any]) -> str:
+    if adapter.get("split"):
+        return "a split"
+    return "failed" if adapter.get("error") else "not loaded yet"
 
 
-def _naming(tenant: str | None) -> dict[str, str]:
-    return {} if tenant is None else {"tenant": tenant}
-
-
-def _path(name: str) -> str:
-    return "/v1/adapters/" + quote(name, safe="").replace(".", "%2E")  # a name may be ".."
-
-
-def _print_adapter(adapter: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(adapter, indent=2))
-        return
-    summary = adapter.pop("summary") or {}
-    for name, value in (adapter | summary).items():
-        if value not in (None, [], {}):
-            print(f"{name:<18}{_show(value)}")
-
-
-def _show(value: object) -> str:
-    if isinstance(value, dict):
-        value = [f"{key}: {item}" for key, item in value.items()]
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _read_metadata(entries: list[str]) -> dict[str, str]:
+    pairs = [entry.partition("=") for entry in entries]
+    if not all(key and sign for key, sign, _ in pairs):
+        raise RequestError("--metadata takes KEY=VALUE")
+    if len({key for key, _, _ in pairs}) < len(pairs):
+        raise RequestError("--metadata gives one key twice")
+    return {key: value for key, _, value in pairs}

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
 import typer
@@ -15,10 +16,16 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="LORAMUX_URL", help="The server")]
 ApiKey = Annotated[str | None, typer.Option(envvar="LORAMUX_API_KEY", help="If it has tenants")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
+Tenant = Annotated[str | None, typer.Option(help="With an admin key: the tenant to act for")]
+
+
+def in_path(name: str) -> str:
+    return quote(name, safe="").replace(".", "%2E")  # a name may be ".."
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, tenant: str | None = None) -> None:
+        self._query = {} if tenant is None else {"tenant": tenant}
         self._url = url.rstrip("/").removesuffix("/v1")
         if api_key and not (api_key.isascii() and api_key.strip().isprintable()):
             raise LoramuxError("The API key has characters that an HTTP header cannot carry")
@@ -35,6 +42,7 @@ class Client:
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         """Raises `LoramuxError` with the server's own message."""
         timeout = httpx.Timeout(None, connect=10)  # the server bounds its own downloads
+        options["params"] = self._query | options.get("params", {}) or None
         try:
             with httpx.stream(
                 method, self._url + path, headers=self._headers, timeout=timeout, **options

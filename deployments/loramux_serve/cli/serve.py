@@ -18,7 +18,8 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from loramux.api.keys import Keys, is_loopback
+from loramux.api.config_keys import ConfigKeys
+from loramux.api.keys import is_loopback
 from loramux.config import Settings
 from loramux.errors import LoramuxError, SettingsError, UnavailableError
 from loramux_serve import APP_NAME, local_ray
@@ -65,7 +66,7 @@ def _check_before_starting(settings: Settings, is_local: bool) -> None:
             "use the model and change its adapters. Configure tenants, or pass --allow-open-access"
         )
     if is_local:
-        Keys(settings)
+        ConfigKeys(settings)
         for folder in settings.adapter_dirs:
             if not os.path.isdir(folder):  # noqa: PTH112 - never raises
                 _say(f"Warning: adapter_dirs lists {folder}, which is not a folder yet")

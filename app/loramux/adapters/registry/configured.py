@@ -11,7 +11,7 @@ from loramux.adapters.ref import check_new_name
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.sources.source import Source
-from loramux.adapters.store.manifests import Manifest
+from loramux.adapters.store.manifest import Manifest
 from loramux.config import DEFAULT_TENANT, Settings
 from loramux.errors import AdapterError, LoramuxError
 

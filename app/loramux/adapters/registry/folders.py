@@ -6,9 +6,8 @@ and once `SaveDetector` finds a new save complete, that is copied too and the na
 
 import asyncio
 import logging
-import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 from loramux.adapters.peft.summary import log_warnings
@@ -16,10 +15,9 @@ from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.registry.save_detector import SaveDetector
 from loramux.adapters.sources.access import AdapterDirs
 from loramux.adapters.sources.folder import FileStamps, FolderSource, fingerprint_stamps
-from loramux.adapters.store.manifests import Manifest
+from loramux.adapters.store.manifest import Manifest
 from loramux.adapters.store.store import StoredVersion
 from loramux.concurrency.tasks import Tasks
-from loramux.config import DEFAULT_TENANT
 from loramux.errors import AdapterError, LoramuxError, UnavailableError
 
 POLL_S = 1.0
@@ -49,8 +47,13 @@ class _Failure(NamedTuple):
 
 
 class Folders:
-    def __init__(self, dirs: AdapterDirs, names: NameIndex, tasks: Tasks) -> None:
+    """Those of one owner."""
+
+    def __init__(
+        self, owner: str, dirs: AdapterDirs, names: NameIndex, copiers: Executor, tasks: Tasks
+    ) -> None:
         self.dirs = dirs
+        self._owner = owner
         self._names = names
         self._tasks = tasks
         self._used_at: dict[str, float] = {}
@@ -58,12 +61,10 @@ class Folders:
         self._loaded: dict[str, str] = {}  # the version that each one's last save became
         self._refreshing: dict[str, asyncio.Task[None]] = {}
         self._failures: dict[str, _Failure] = {}
-        # Storing is copying and hashing, which release the GIL. It has its own threads so that a
-        # burst of cold adapters delays no other look-up.
-        self._copiers = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "folders")
+        self._copiers = copiers
 
     async def use(self, name: str) -> None:
-        """Bring the shared name up to date, if a folder stands behind it."""
+        """Bring the name up to date, if a folder stands behind it."""
         manifest = self._manifest(name)
         if manifest and not _follows_folder(manifest):
             return
@@ -98,7 +99,7 @@ class Folders:
 
     def _manifest(self, name: str) -> Manifest | None:
         """None for a damaged one too, which the folder then replaces."""
-        return self._names.get(DEFAULT_TENANT, name)
+        return self._names.get(self._owner, name)
 
     def _find_changed(self, names: list[str]) -> list[str]:
         return [
@@ -198,7 +199,7 @@ class Folders:
             if current and not _follows_folder(current):
                 return  # registered over HTTP in the meantime
             self._names.point(
-                DEFAULT_TENANT,
+                self._owner,
                 name,
                 stored.version,
                 source=snapshot.source.label,

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.source import Source
-from loramux.adapters.store.manifests import Manifest
+from loramux.adapters.store.manifest import Manifest
 from loramux.concurrency.tasks import Tasks
 from loramux.errors import DamagedAdapterError, LoramuxError
 

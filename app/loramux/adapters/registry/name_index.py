@@ -9,14 +9,17 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import TypeVar
 
+from loramux.actor import Actor
 from loramux.adapters.ref import check_name
-from loramux.adapters.store.manifests import DamagedManifest, Manifest, manifest_file_name
+from loramux.adapters.registry import history
+from loramux.adapters.store.manifest import Manifest, Metadata, Split, Target, list_versions
+from loramux.adapters.store.manifest_files import DamagedManifest, manifest_file_name
 from loramux.adapters.store.store import AdapterStore
-from loramux.errors import AdapterError, LoramuxError, UnavailableError, UnknownAdapterError
+from loramux.errors import LoramuxError, UnavailableError, UnknownAdapterError
 
 MIN_GARBAGE_AGE_S = 60.0
 """A version is stored before a name points to it, so young ones are never collected."""
@@ -29,14 +32,21 @@ _log = logging.getLogger(__name__)
 
 
 class NameIndex:
-    def __init__(self, store: AdapterStore, min_garbage_age_s: float = MIN_GARBAGE_AGE_S) -> None:
+    def __init__(
+        self,
+        store: AdapterStore,
+        min_garbage_age_s: float = MIN_GARBAGE_AGE_S,
+        keep_versions: int = 2,
+    ) -> None:
         self.store = store
+        self._keep_versions = keep_versions
         self._min_garbage_age_s = min_garbage_age_s
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="names")
         self._manifests: dict[str, dict[str, Manifest]] = {}  # by owner, then name
         self._damaged: dict[str, DamagedManifest] = {}  # by file name
-        self._referrers: dict[str, set[Key]] = {}  # by version, current or previous
-        self._pinned: dict[Key, str] = {}
+        self._referrers: dict[str, set[Key]] = {}  # by version, the names that keep it
+        self._splits: dict[Key, Split] = {}
+        self._pinned: dict[Key, set[str]] = {}
         self._garbage: set[str] = set()
         self._held = ExitStack()
 
@@ -48,6 +58,7 @@ class NameIndex:
     async def close(self) -> None:
         """Give the store up, once the changes that were asked for have been written."""
         await asyncio.to_thread(self._writer.shutdown)
+        await asyncio.to_thread(self.store.audit.flush)
         self._held.close()
 
     async def change(self, write: Callable[[], Result]) -> Result:
@@ -96,9 +107,13 @@ class NameIndex:
         return {each.name: each for each in damaged if each.name and each.tenant == owner}
 
     @property
-    def pinned(self) -> dict[Key, str]:
-        """The version of each pinned name."""
+    def pinned(self) -> dict[Key, set[str]]:
+        """The version of each pinned name, or the versions that its split names."""
         return self._pinned.copy()
+
+    @property
+    def splits(self) -> dict[Key, Split]:
+        return self._splits.copy()
 
     def refers_to(self, version: str) -> bool:
         return version in self._referrers
@@ -126,59 +141,77 @@ class NameIndex:
         source: str = "",
         fingerprint: str = "",
         pinned: bool | None = None,
+        metadata: Metadata | None = None,
         supersedes: str | None = None,
+        by: Actor | None = None,
     ) -> Manifest:
-        """Create a name, move it, or mend it. `pinned=None` leaves the flag as it is.
+        """Give a name a new version: create it, move it, or mend it. None leaves a field as it is.
 
-        The version that it leaves becomes its previous one, unless that is `supersedes`.
+        If the version that it leaves is `supersedes`, that one is not kept.
         """
         check_name(name)
         self.store.get(version)
         old = self.get(owner, name)
-        fields = {} if old is None else old.model_dump()
-        if old and old.version not in (version, supersedes):
-            fields |= {"previous": old.version, "previous_source": old.source}
-        elif old and old.previous == version:
-            fields |= {"previous": None, "previous_source": ""}
-        if pinned is not None:
-            fields["pinned"] = pinned
-        fields |= {"tenant": owner, "name": name, "version": version, "source": source}
-        fields |= {"fingerprint": fingerprint, "updated_at": time.time()}
-        return self._write(Manifest(**fields))
+        if old and supersedes and old.version == supersedes:
+            old = history.forget_current(old)
+        new = history.add_revision(
+            history.move(old, owner, name, version), version, source, metadata
+        )
+        return self._write(_with_flags(new, fingerprint, pinned), by, "adapter.add")
 
-    def rollback(self, owner: str, name: str) -> Manifest:
-        """Exchange the current version and the previous one."""
-        old = self.find(owner, name)
-        if old is None:
-            raise no_such_name(name)
-        if old.previous is None:
-            raise AdapterError(f"The adapter {name!r} has no previous version", "name")
-        self.store.get(old.previous)
-        changes = {
-            "version": old.previous,
-            "source": old.previous_source,
-            "previous": old.version,
-            "previous_source": old.source,
-            "updated_at": time.time(),
-        }
-        return self._write(old.model_copy(update=changes))
+    def divide(
+        self, owner: str, name: str, split: Split, fingerprint: str, pinned: bool | None, by: Actor
+    ) -> Manifest:
+        """Make a name a split. It keeps the history that it has."""
+        check_name(name)
+        new = history.move(self.get(owner, name), owner, name, split)
+        return self._write(_with_flags(new, fingerprint, pinned), by, "adapter.split")
 
-    def remove(self, owner: str, name: str) -> None:
+    def restore(self, old: Manifest, target: Target, by: Actor | None = None) -> Manifest:
+        """Go back to a kept version, or to the previous split. The history keeps its order."""
+        for version in list_versions(target):
+            self.store.get(version)
+        return self._write(history.move(old, old.tenant, old.name, target), by, "adapter.rollback")
+
+    def remove(self, owner: str, name: str, by: Actor | None = None) -> None:
         """Forget a name, damaged or not. Its versions stay until they are collected."""
         if not self.exists(owner, name):
             raise no_such_name(name)
-        self.store.manifests.delete(owner, name)
+        with self._recording(by, "adapter.remove", (owner, name), None):
+            self.store.manifests.delete(owner, name)
         self._index(owner, name, None)
 
-    def _write(self, manifest: Manifest) -> Manifest:
-        self.store.manifests.write(manifest)
-        self._index(manifest.tenant, manifest.name, manifest)
+    def _write(self, manifest: Manifest, by: Actor | None, action: str) -> Manifest:
+        owner, name = manifest.tenant, manifest.name
+        # Another owner's split keeps its version in the store, but must not show in this history.
+        in_splits = (
+            {
+                revision.version
+                for revision in manifest.history
+                for key in self._referrers.get(revision.version, ())
+                if key[0] == owner and revision.version in list_versions(self._splits.get(key))
+            }
+            if self._splits
+            else set()
+        )
+        manifest = history.trim(manifest, self._keep_versions, in_splits)
+        with self._recording(by, action, (owner, name), manifest):
+            self.store.manifests.write(manifest)
+        self._index(owner, name, manifest)
         return manifest
+
+    def _recording(
+        self, by: Actor | None, action: str, key: Key, new: Manifest | None
+    ) -> AbstractContextManager[None]:
+        before, after = _describe(self.get(*key)), _describe(new)
+        return self.store.audit.recording(
+            by, action, tenant=key[0], name=key[1], before=before, after=after
+        )
 
     def _index(self, owner: str, name: str, new: Manifest | None) -> None:
         """What is new goes in before what is old goes out, so no look-up falls in between."""
         key, owned = (owner, name), self._manifests.setdefault(owner, {})
-        old, kept = owned.get(name), new.versions if new else []
+        old, kept = owned.get(name), new.versions if new else set()
         for version in kept:
             self._referrers.setdefault(version, set()).add(key)
             self._garbage.discard(version)
@@ -187,10 +220,14 @@ class NameIndex:
         else:
             owned.pop(name, None)
         if new and new.pinned:
-            self._pinned[key] = new.version
+            self._pinned[key] = list_versions(new.current)
         else:
             self._pinned.pop(key, None)
-        for version in set(old.versions).difference(kept) if old else ():
+        if new and new.split:
+            self._splits[key] = new.split
+        else:
+            self._splits.pop(key, None)
+        for version in old.versions - kept if old else ():
             self._referrers[version].remove(key)
             if not self._referrers[version]:
                 del self._referrers[version]
@@ -218,6 +255,7 @@ class NameIndex:
                     await self.change(lambda: self.collect(set(in_use), self._min_garbage_age_s))
                 except LoramuxError as error:
                     _log.warning("Old adapter versions could not be collected: %s", error)
+            await self.change(self.store.audit.flush)  # a full disk may have room again
             await asyncio.sleep(self._min_garbage_age_s / 6)
 
     def collect(self, in_use: Collection[str], min_age_s: float = MIN_GARBAGE_AGE_S) -> list[str]:
@@ -243,6 +281,21 @@ class NameIndex:
                 deleted.append(version)
         self._garbage.difference_update(deleted, garbage.difference(stored))
         return deleted
+
+
+def _with_flags(manifest: Manifest, fingerprint: str, pinned: bool | None) -> Manifest:
+    is_pinned = manifest.pinned if pinned is None else pinned
+    return manifest.model_copy(update={"fingerprint": fingerprint, "pinned": is_pinned})
+
+
+def _describe(manifest: Manifest | None) -> dict[str, object] | None:
+    """For the audit log."""
+    if manifest is None:
+        return None
+    if manifest.split:
+        weights = {side.adapter: side.weight for side in manifest.split}
+        return {"split": weights, "pinned": manifest.pinned}
+    return {"version": manifest.version, "source": manifest.source, "pinned": manifest.pinned}
 
 
 def no_such_name(name: str) -> UnknownAdapterError:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 from loramux.adapters.files import CONFIG
@@ -9,7 +10,8 @@ from loramux.adapters.ref import is_valid_name
 from loramux.adapters.sources.folder import FolderSource, lies_within
 from loramux.adapters.sources.parse import is_hub_id, parse_source
 from loramux.adapters.sources.source import Source
-from loramux.errors import ForbiddenError
+from loramux.config import Settings, TenantTerms
+from loramux.errors import ForbiddenError, RequestError, SettingsError
 
 
 class AdapterDirs:
@@ -80,3 +82,45 @@ class SourcePolicy:
             if url == stem or url.startswith(f"{stem}/") or is_repository:
                 return True
         return False
+
+
+def check_privacy(name: str, terms: TenantTerms, settings: Settings) -> None:
+    """Refuse terms under which one tenant could load another's adapters by their path."""
+    shared = [str(folder) for folder in settings.adapter_dirs]
+    own = [str(folder) for folder in terms.adapter_dirs]
+    for prefix in [*shared, *own, *([] if terms.admin else terms.allowed_sources)]:
+        if settings.state_dir and _contains(prefix, settings.state_dir):
+            raise SettingsError(
+                f"state_dir lies under {prefix}, so a tenant could load another's adapter by its "
+                "path. Move one of the two",
+                "state_dir",
+            )
+    for folder, prefix in product(own, shared):
+        if _contains(prefix, folder):
+            raise SettingsError(
+                f"The folder {folder} of the tenant {name!r} lies under {prefix}, which the "
+                "server's adapter_dirs serves to every tenant. Move one of the two",
+                "adapter_dirs",
+            )
+
+
+def check_grantable(name: str, terms: TenantTerms, settings: Settings) -> None:
+    """For terms that came over HTTP: an admin's key grants no source that it may not name."""
+    folders = [str(folder) for folder in terms.adapter_dirs]
+    granted = {"allowed_sources": terms.allowed_sources, "adapter_dirs": folders}
+    allowed = [*settings.allowed_sources, *map(str, settings.adapter_dirs)]
+    for field, places in granted.items():
+        for place in places:
+            if not any(_contains(prefix, place) for prefix in allowed):
+                message = f"{place[:300]!r} is not under the server's own allowed_sources"
+                raise ForbiddenError(message, field)
+    try:
+        check_privacy(name, terms, settings)
+    except SettingsError as error:
+        raise RequestError(error.message, error.param) from None
+
+
+def _contains(prefix: str, place: str) -> bool:
+    if "://" in prefix or "://" in place:
+        return f"{place}/".startswith(prefix.removesuffix("/") + "/")
+    return lies_within(Path(place).expanduser(), [Path(prefix).expanduser()])

@@ -14,7 +14,9 @@ from loramux.adapters.storage import Storage
 from loramux.adapters.store.base_identity import BaseIdentity
 from loramux.errors import SettingsError, UnavailableError
 
-FORMAT = 1
+FORMAT = 2
+"""Every file of format 1 is valid in it. The number keeps out the releases that know only those,
+which would delete the versions in a history and ignore the tenants."""
 
 _HEADER, _COPY = "store.json", "store.copy.json"
 
@@ -34,8 +36,8 @@ def claim_store(storage: Storage, ours: BaseIdentity) -> None:
     for each in filter(None, (header, copy)):
         if each.format > FORMAT:
             raise SettingsError(
-                f"{place} is of format {each.format}, and this release reads format {FORMAT}. "
-                "Upgrade loramux, or choose another state_dir",
+                f"{place} is of format {each.format}, and this release reads up to format "
+                f"{FORMAT}. Upgrade loramux, or choose another state_dir",
                 "state_dir",
             )
 
@@ -59,9 +61,22 @@ def claim_store(storage: Storage, ours: BaseIdentity) -> None:
         _write(storage, header)
     with suppress(UnavailableError):  # a store on a full disk must still open
         if (base := ours.update(header.base)) != header.base:
-            header = _Header(format=FORMAT, base=base)
+            header = _Header(format=header.format, base=base)
             _write(storage, header)
         if copy != header:
+            storage.write(_COPY, header.to_bytes())
+
+
+def upgrade_store(storage: Storage) -> None:
+    """For whoever holds the store's lock, so that a refused server changes nothing.
+
+    A kill between the two writes leaves a copy of the older format, which the next start renews.
+    """
+    header = _parse(storage.read([_HEADER])[0])
+    if header and header.format < FORMAT:
+        header = _Header(format=FORMAT, base=header.base)
+        with suppress(UnavailableError):  # as above
+            _write(storage, header)
             storage.write(_COPY, header.to_bytes())
 
 
@@ -72,8 +87,8 @@ def _write(storage: Storage, header: _Header) -> None:
 def _parse(content: bytes | None) -> _Header | None:
     try:
         fields = json.loads(content or b"")
-        if fields["format"] == FORMAT:
-            return _Header(format=FORMAT, base=fields["base"])
+        if fields["format"] in range(1, FORMAT + 1):
+            return _Header(format=fields["format"], base=fields["base"])
         return _Header(format=fields["format"], base={}) if fields["format"] > FORMAT else None
     except (ValueError, TypeError, KeyError):
         return None

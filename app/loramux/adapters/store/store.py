@@ -1,8 +1,10 @@
 """The store: its own copy of every adapter, under the hash of its content.
 
 store.json, store.copy.json    the format and the base model (header.py)
-names/, markers/               two small files for each tenant's name (manifests.py)
+names/, markers/               two small files for each tenant's name (manifest_files.py)
 versions/<version>/            the adapter's files, checksums.json, and version.json, written last
+tenants/                       the tenants and keys made through the API (tenant_files.py)
+logs/                          the audit log (audit.py)
 scratch/                       writes under way (in a folder; S3 needs none)
 lock                           held by the process that changes names (in a folder; lock.py)
 """
@@ -11,7 +13,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,10 +32,12 @@ from loramux.adapters.ref import AdapterRef
 from loramux.adapters.sources.composition import CompositionSource
 from loramux.adapters.sources.source import Source
 from loramux.adapters.storage import open_storage, reporting
+from loramux.adapters.store.audit import AuditLog
 from loramux.adapters.store.base_identity import BaseIdentity
-from loramux.adapters.store.header import claim_store
+from loramux.adapters.store.header import claim_store, upgrade_store
 from loramux.adapters.store.lock import lock_store
-from loramux.adapters.store.manifests import ManifestFiles
+from loramux.adapters.store.manifest_files import ManifestFiles
+from loramux.adapters.store.tenant_files import TenantFiles
 from loramux.adapters.stored_files import CHECKSUMS, StoredFiles
 from loramux.errors import DamagedAdapterError, UnavailableError, UnknownAdapterError
 from loramux.models.checkpoint import Checkpoint
@@ -77,10 +81,15 @@ class AdapterStore:
         self._storage = open_storage(root, durable)
         claim_store(self._storage, BaseIdentity(model, base))
         self.manifests = ManifestFiles(self._storage)
+        self.tenants = TenantFiles(self._storage)
+        self.audit = AuditLog(self._storage)
 
-    def lock(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def lock(self) -> Iterator[None]:
         """Held by the process that changes names. Raises `SettingsError` if another has it."""
-        return lock_store(self._storage.root)
+        with lock_store(self._storage.root):
+            upgrade_store(self._storage)
+            yield
 
     def put(self, source: Source) -> StoredVersion:
         """Copy an adapter in, check the copy, and return its version. No name moves.

@@ -83,10 +83,10 @@ class GenerationBody(Body):
     deadline_s: Annotated[float, Field(gt=0, le=86_400)] | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     request_id: Annotated[str, Field(pattern=r"^[ -~]{0,256}$")] | None = None
+    user: str = ""  # keeps one user on one side of a split
+    safety_identifier: str = ""  # OpenAI's newer name for it
 
     # Taken and not used: these change no output.
-    user: str = ""
-    safety_identifier: str = ""
     metadata: dict[str, Any] = {}
     store: bool = False
     service_tier: str = ""
@@ -114,7 +114,8 @@ class GenerationBody(Body):
             of_the_base = (None, "", "default", settings.base_name, settings.model)
             if self.model not in (self.lora_path, *of_the_base):
                 raise RequestError("model and lora_path name different adapters", "lora_path")
-        return call.open(self.lora_path or self.model, self.deadline_s, self.request_id)
+        user = self.user or self.safety_identifier
+        return call.open(self.lora_path or self.model, self.deadline_s, self.request_id, user)
 
     def job(self, params: SamplingParams) -> Job:
         """All of it but the prompts and the grammar."""

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from loramux.api.caller import Call, Caller
+from loramux.api.caller import Call, Caller, identify
 from loramux.api.replies import json_response
 from loramux.errors import UnavailableError
 from loramux.router.metrics import keep_gateway_metrics
@@ -51,7 +51,7 @@ async def show_summary(call: Call) -> dict[str, Any]:
         "model": status["model"],
         "serving": status["serving"],
         "stalled_s": min(stalls, default=0.0),
-        "admin": call.gateway.settings.is_admin(call.tenant),
+        "admin": call.is_admin,
     }
 
 
@@ -63,7 +63,7 @@ async def show_metrics(request: Request) -> Response:
     if is_open and "authorization" not in request.headers:
         content = keep_gateway_metrics(await gateway.router.metrics())
     else:
-        Caller(request, gateway, request.app.state.keys.identify(request.headers)).require_admin()
+        (await identify(request)).require_admin()
         content = await gateway.router.metrics()
     return Response(content, media_type="text/plain; version=0.0.4")
 

@@ -5,9 +5,9 @@ FastAPI ignores an unknown query parameter. On a route that changes things, that
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Depends
+from fastapi import Depends, Query
 
 from loramux.api.body import Body
 from loramux.api.caller import Call, parse
@@ -15,6 +15,8 @@ from loramux.errors import RequestError
 from loramux.gateway import limits
 
 _MOST_PARSED_BYTES = 2**16  # enough to name the field
+
+OnBehalfOf = Annotated[str | None, Query(description="For an admin: the tenant to act for")]
 
 
 def only_query(*known: str) -> Any:

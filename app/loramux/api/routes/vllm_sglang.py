@@ -5,14 +5,15 @@ from collections.abc import Awaitable
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
+from loramux.actor import Actor
 from loramux.api.body import Body, Reference
 from loramux.api.caller import Call, Caller, takes
 from loramux.api.replies import json_response
-from loramux.api.routes.strict import only_query
+from loramux.api.routes.strict import OnBehalfOf, only_query
 from loramux.errors import LoramuxError
 from loramux.gateway import limits
 
-routes = APIRouter(dependencies=[only_query()])
+routes = APIRouter(dependencies=[only_query("tenant")])
 
 
 class UnloadBody(Body):
@@ -29,46 +30,48 @@ class LoadBody(UnloadBody):
 
 
 @routes.post("/v1/load_lora_adapter", openapi_extra=takes(LoadBody))
-async def load_as_in_vllm(call: Call) -> Response:
-    name = await _load(call)
+async def load_as_in_vllm(call: Call, tenant: OnBehalfOf = None) -> Response:
+    name = await _load(call, call.acting_for(tenant))
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
 
 @routes.post("/v1/unload_lora_adapter", openapi_extra=takes(UnloadBody))
-async def unload_as_in_vllm(call: Call) -> Response:
-    name = await _unload(call)
+async def unload_as_in_vllm(call: Call, tenant: OnBehalfOf = None) -> Response:
+    name = await _unload(call, call.acting_for(tenant))
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
 
 @routes.post("/load_lora_adapter", openapi_extra=takes(LoadBody))
-async def load_as_in_sglang(call: Call) -> Response:
-    return await _answer_as_in_sglang(call, _load(call))
+async def load_as_in_sglang(call: Call, tenant: OnBehalfOf = None) -> Response:
+    actor = call.acting_for(tenant)
+    return await _answer_as_in_sglang(call, actor, _load(call, actor))
 
 
 @routes.post("/unload_lora_adapter", openapi_extra=takes(UnloadBody))
-async def unload_as_in_sglang(call: Call) -> Response:
-    return await _answer_as_in_sglang(call, _unload(call))
+async def unload_as_in_sglang(call: Call, tenant: OnBehalfOf = None) -> Response:
+    actor = call.acting_for(tenant)
+    return await _answer_as_in_sglang(call, actor, _unload(call, actor))
 
 
-async def _load(call: Caller) -> str:
+async def _load(call: Caller, actor: Actor) -> str:
     body, admin = await call.read(LoadBody), call.gateway.admin
-    source = await admin.parse_source(call.tenant, body.lora_path)
-    await admin.add(call.tenant, body.lora_name, source, body.pinned, replace=body.load_inplace)
+    source = await admin.parse_source(actor, body.lora_path)
+    await admin.add(actor, body.lora_name, source, body.pinned, replace=body.load_inplace)
     return body.lora_name
 
 
-async def _unload(call: Caller) -> str:
+async def _unload(call: Caller, actor: Actor) -> str:
     body = await call.read(UnloadBody)
-    await call.gateway.router.remove(call.tenant, body.lora_name)
+    await call.gateway.router.remove(actor, body.lora_name)
     return body.lora_name
 
 
-async def _answer_as_in_sglang(call: Caller, change: Awaitable[str]) -> Response:
+async def _answer_as_in_sglang(call: Caller, actor: Actor, change: Awaitable[str]) -> Response:
     failure = ""
     try:
         await change
     except LoramuxError as error:
         failure = error.message
-    loaded = await call.gateway.router.list_sources(call.tenant, limits.MAX_PAGE_SIZE)
+    loaded = await call.gateway.router.list_sources(actor, limits.MAX_PAGE_SIZE)
     content = {"success": not failure, "error_message": failure, "loaded_adapters": loaded}
     return json_response(content, 400 if failure else 200)

@@ -1,4 +1,4 @@
-"""Names on disk. Each has a manifest, a small file that points it to a version.
+"""Names on disk. Each has a manifest, a small file that says what it serves.
 
 Each also has a marker, a second file that holds only the tenant and the name. It tells a deleted
 manifest from a name that never was, and says whose a damaged one is. Without it, a tenant that lost
@@ -8,32 +8,12 @@ a manifest would silently get the shared adapter of the same name.
 import hashlib
 import json
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from loramux.adapters.checksums import Record
 from loramux.adapters.storage import FileInfo, Storage
+from loramux.adapters.store.manifest import Manifest, parse_manifest
 from loramux.errors import UnavailableError
-
-
-class Manifest(Record):
-    """One name of one tenant. This is also the format of its file."""
-
-    format: Literal[1] = 1
-    tenant: str
-    name: str
-    version: str
-    previous: str | None = None
-    pinned: bool = False
-    source: str = ""
-    fingerprint: str = ""
-    """For a name from `adapter_dirs` or `adapters`: the state of its source when it was last read.
-    A rollback keeps this, so it lasts until the source changes again."""
-    previous_source: str = ""
-    updated_at: float
-
-    @property
-    def versions(self) -> list[str]:
-        return [self.version, self.previous] if self.previous else [self.version]
 
 
 class DamagedManifest(NamedTuple):
@@ -78,7 +58,7 @@ class ManifestFiles:
         damaged = {}
         contents = self._storage.read([f"names/{file}" for file in unread])
         for file, content in zip(unread, contents, strict=True):
-            manifest = Manifest.from_bytes(content) if file in listing else None
+            manifest = parse_manifest(content) if file in listing else None
             if manifest and manifest_file_name(manifest.tenant, manifest.name) == file:
                 sound[file] = listing[file], manifest
             else:

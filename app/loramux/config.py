@@ -224,6 +224,12 @@ class Settings(EngineSettings):
     )
     state_dir: Location | None = Field(None, description="A folder or S3 URL for the adapter store")
     keep_versions: int = Field(10, ge=2, description="How many versions of each name are kept")
+    keep_request_log_days: int = Field(
+        30, ge=0, le=36_500, description="How long the request log is kept; 0 writes none"
+    )
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://[^\s/]\S*$")] | None = Field(
+        None, description="An OTLP/HTTP collector that gets each request's spans"
+    )
     tenants: dict[str, TenantSettings] = Field({}, description="Users; with none, no key is needed")
     allow_open_access: bool = Field(
         False, description="Let a server without tenants listen beyond this machine"

@@ -123,7 +123,7 @@ class Ingress:
 
     async def __del__(self) -> None:
         if hasattr(self, "_gateway"):
-            self._gateway.close()
+            await self._gateway.close()
 
     @contextlib.asynccontextmanager
     async def _start(
@@ -134,9 +134,10 @@ class Ingress:
         sampling: dict[str, Any],
     ) -> AsyncIterator[Generation]:
         from loramux.gateway.job import Job
+        from loramux.gateway.record import RequestRecord
 
         gateway, params = self._gateway, SamplingParams(**sampling)
-        async with gateway.open(Actor(), adapter) as model:
+        async with gateway.open(RequestRecord(Actor(), adapter)) as model:
             if messages is None:
                 token_ids = await gateway.encode(model, prompt)
             else:

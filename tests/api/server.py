@@ -132,9 +132,10 @@ class Server:
 
     def __exit__(self, *_):
         async def stop():
-            for _, web, serving in self._ingresses:
+            for gateway, web, serving in self._ingresses:
                 web.should_exit = web.force_exit = True
                 await serving
+                await gateway.close()
             for replica in self.replicas.values():
                 replica.reporting.cancel()
                 await replica.host.stop()

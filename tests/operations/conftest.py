@@ -1,7 +1,7 @@
 import pytest
 
 from tests.adapters.conftest import bucket, open_store, root, s3, s3_endpoint  # noqa: F401
-from tests.api.conftest import zoo  # noqa: F401
+from tests.api.conftest import pytest_itemcollected, zoo  # noqa: F401
 from tests.operations.shop import Shop
 
 

@@ -12,6 +12,7 @@ from loramux import SamplingParams
 from loramux.actor import Actor
 from loramux.adapters.store.store import AdapterStore
 from loramux.gateway.job import Job
+from loramux.gateway.record import RequestRecord
 from tests.api.checks import answers_like, complete
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server, read_metrics, wait_for
@@ -20,7 +21,7 @@ from tests.api.server import Server, read_metrics, wait_for
 async def generate(gateway, tenant, model, prompt, max_tokens):
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
     async with (
-        gateway.open(Actor(tenant), model) as opened,
+        gateway.open(RequestRecord(Actor(tenant), model)) as opened,
         gateway.generate(opened, Job(prompts=[prompt], params=params)) as generation,
     ):
         return (await generation.results())[0]

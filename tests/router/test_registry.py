@@ -14,6 +14,7 @@ from loramux.actor import Actor
 from loramux.adapters.sources.tensors import TensorSource
 from loramux.gateway import tokenizer_cache
 from loramux.gateway.job import Job
+from loramux.gateway.record import RequestRecord
 from tests.api.checks import complete
 from tests.api.server import Server, wait_for
 
@@ -61,7 +62,7 @@ def test_a_thousand_loads_and_unloads_leave_pool_ram_disk_and_metrics_flat(
             name, source = str(number), TensorSource(config | {"lora_alpha": 1 + number}, weights)
             await server.gateway.admin.add(Actor(), name, source)
             async with (
-                server.gateway.open(Actor(), name) as model,
+                server.gateway.open(RequestRecord(Actor(), name)) as model,
                 server.gateway.generate(model, job) as generation,
             ):
                 await generation.results()

@@ -110,6 +110,7 @@ def responses(server, entry, admin_key, user_key):
     yield from call("POST /v1/profile", {"seconds": 0.01})
     yield from call("GET /v1/adapters")
     yield from call("GET /v1/adapters/{name}")
+    yield from call("GET /v1/usage")
     yield from call("GET /v1/exports/{model}")
     yield from call("POST /v1/adapters", {"name": "alias", "split": [{"adapter": "base"}]})
 
@@ -142,6 +143,7 @@ def printed(server, entry, admin_key):
         "adapters list": at_server,
         "adapters show": ["sql", *at_server],
         "adapters history": ["sql", *at_server],
+        "usage": at_server,
         "tenants list": at_server,
         "status": at_server,
         "bench": [*load, *at_server],

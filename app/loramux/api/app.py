@@ -13,8 +13,9 @@ from starlette.requests import ClientDisconnect
 from loramux.api import lorax, tokenize
 from loramux.api.keys import Keys
 from loramux.api.openai import chat, completions
+from loramux.api.rate_limits import RateLimitHeaders
 from loramux.api.replies import error_response, openai_error
-from loramux.api.routes import adapters, exports, overview, profile, tenants, vllm_sglang
+from loramux.api.routes import adapters, exports, overview, profile, tenants, usage, vllm_sglang
 from loramux.errors import LoramuxError, RequestError
 from loramux.gateway.gateway import Gateway
 
@@ -48,8 +49,10 @@ def create_app(gateway: Gateway) -> FastAPI:
     gateway.tasks.spawn(app.state.keys.watch_files())
     for module in (completions, chat, adapters, overview, profile, tokenize, vllm_sglang, lorax):
         app.include_router(module.routes)
-    for module in (exports, tenants):
+    for module in (exports, tenants, usage):
         app.include_router(module.routes)
+    if gateway.settings.tenants:
+        app.add_middleware(RateLimitHeaders)
     app.add_route("/", _show_page, include_in_schema=False)
     app.mount("/static", _PageFiles(directory=STATIC_FOLDER))
     for kind in (LoramuxError, HTTPException, RequestValidationError, ClientDisconnect, Exception):

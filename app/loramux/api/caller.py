@@ -15,6 +15,7 @@ from loramux.errors import ForbiddenError, RequestError, TooLargeError, explain
 from loramux.gateway import limits
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.job import Model
+from loramux.gateway.record import RequestRecord
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -45,9 +46,12 @@ class Caller:
         request_id: str | None = None,
         user: str | None = None,
     ) -> AbstractAsyncContextManager[Model]:
+        headers = self.request.headers
+        record = RequestRecord(self.actor, model, traceparent=headers.get("traceparent"))
         # Ray Serve gives every request this header, logs it, and returns it with the response.
-        request_id = self.request.headers.get("x-request-id") or request_id
-        return self.gateway.open(self.actor, model, request_id, deadline_s, user)
+        record.id = headers.get("x-request-id") or request_id or record.id
+        self.request.state.record = record
+        return self.gateway.open(record, deadline_s, user)
 
     def require_admin(self) -> None:
         if not self.is_admin:

@@ -47,6 +47,8 @@ class Output(NamedTuple):
     num_cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs | None] | None = None
     """On the first output only, and never when continuing an earlier attempt."""
+    load_s: float = 0.0
+    """How long the reads and uploads of its adapter took that have ended since it arrived."""
     error: LoramuxError | None = None
 
 

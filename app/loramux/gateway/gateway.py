@@ -1,6 +1,6 @@
 """The one path that every request takes. HTTP routes and the Ray handle's methods all do this:
 
-async with gateway.open(actor, "sql") as model:            # name -> version -> tokenizer
+async with gateway.open(RequestRecord(actor, "sql")) as model:  # name -> version -> tokenizer
     prompt = await gateway.encode(model, "Some text")
     async with gateway.generate(model, Job(prompts=[prompt], params=params)) as generation:
         results = await generation.results()               # or: async for ... in .chunks()
@@ -13,7 +13,6 @@ import contextlib
 import dataclasses
 import operator
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -26,13 +25,15 @@ from loramux.adapters.sources.parse import is_hub_id
 from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
-from loramux.errors import DeadlineError, RequestError, UnknownAdapterError
+from loramux.errors import DeadlineError, OverloadedError, RequestError, UnknownAdapterError
 from loramux.gateway import limits
 from loramux.gateway.admin import Admin
 from loramux.gateway.chat import Chat
 from loramux.gateway.generation import Generation
 from loramux.gateway.grammar_check import GrammarCheck
 from loramux.gateway.job import Job, Model, within_limit
+from loramux.gateway.record import RequestRecord
+from loramux.gateway.recorder import Recorder
 from loramux.gateway.roster_copy import RosterCopy
 from loramux.gateway.tokenizer_cache import TokenizerCache
 from loramux.router.router import Router
@@ -42,7 +43,7 @@ from loramux.text.conversation import Conversation
 from loramux.text.sandbox import sandbox
 from loramux.text.tokenizer import Tokenizer
 from loramux.transport.engine_client import Connect, EngineClient
-from loramux.transport.messages import Lease
+from loramux.transport.messages import Lease, Quota
 from loramux.transport.router_client import RouterClient
 
 MAX_PARALLEL_RENDERS = 4
@@ -68,6 +69,8 @@ class Gateway:
         self.tasks = Tasks()
         self.roster = RosterCopy(settings, router, self.tasks)
         self.admin = Admin(settings, self.roster, store, router, self.tasks)
+        self.recorder, self.usage = Recorder(settings, store), store.usage
+        self.tasks.spawn(self.recorder.flush_forever())
         self.max_model_len = settings.max_model_len or max_positions
         self.connect = connect
         if tokenizer.vocabulary:
@@ -80,32 +83,37 @@ class Gateway:
         self._router_client = RouterClient(router)
         self.tasks.spawn(self._router_client.run())
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Once its requests have ended: store the last of their usage and log."""
         self.tasks.cancel()
+        await self.recorder.close()
 
     @contextlib.asynccontextmanager
     async def open(
-        self,
-        actor: Actor,
-        model: str | None,
-        request_id: str | None = None,
-        deadline_s: float | None = None,
-        user: str | None = None,
+        self, record: RequestRecord, deadline_s: float | None = None, user: str | None = None
     ) -> AsyncIterator[Model]:
-        """Fix the version before any text is tokenised: an adapter may bring its own tokenizer."""
-        arrived_at = time.monotonic()
+        """Fix the version before any text is tokenised: an adapter may bring its own tokenizer.
+
+        Leaving the block ends the request, which is then counted and logged.
+        """
         async with contextlib.AsyncExitStack() as held:
+            held.enter_context(self.recorder.recording(record))
             try:
                 async with asyncio.timeout(deadline_s):
-                    lease = await self._lease(held, actor, model or None, user)
+                    lease = await self._lease(held, record.actor, record.model or None, user)
+                    record.lease, record.quota = lease, lease.quota
                     tokenizer = await mending(
                         self.router.mend, lambda: self._tokenizers.get(lease.adapter)
                     )
             except TimeoutError:
                 message = f"The model was not ready within the deadline of {deadline_s} s"
                 raise DeadlineError(message, "deadline_s") from None
-            max_model_len = lease.max_model_len or self.max_model_len
-            yield Model(lease, tokenizer, max_model_len, request_id or uuid.uuid4().hex, arrived_at)
+            except OverloadedError:  # a lease is refused only for too many requests at once
+                most = self.roster.terms(record.actor.tenant).max_concurrent_requests
+                record.quota = Quota(most, num_requests=most or 0)
+                raise
+            record.ready_at = time.monotonic()
+            yield Model(lease, tokenizer, lease.max_model_len or self.max_model_len, record)
 
     async def encode(
         self, model: Model, prompt: str | Sequence[int], add_special_tokens: bool = True

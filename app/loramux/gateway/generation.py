@@ -16,6 +16,7 @@ from loramux.adapters.registry.mender import Mend, mending
 from loramux.engine.messages import Output, Request
 from loramux.errors import DeadlineError, UnavailableError
 from loramux.gateway.job import Job, Model
+from loramux.gateway.record import Attempt, Charge
 from loramux.results import Completion
 from loramux.text.transcript import Transcript
 from loramux.transport.engine_client import EngineClient, ReplicaLostError
@@ -74,6 +75,7 @@ class Generation:
         self._error: Exception | None = None
 
     async def __aenter__(self) -> Self:
+        self.model.record.work.append(self)
         self._tasks = [asyncio.create_task(self._run(i)) for i in range(len(self._prompts))]
         return self
 
@@ -108,6 +110,17 @@ class Generation:
             completion=sum(len(each.token_ids) for each in self.transcripts),
         )
 
+    @property
+    def is_complete(self) -> bool:
+        return all(each.finish_reason for each in self.transcripts)
+
+    def count_served_tokens(self) -> Charge:
+        """As `count_tokens`, less the prompts that have had no answer yet."""
+        counts = self.count_tokens()
+        answered = {i // self.job.n for i, each in enumerate(self.transcripts) if each.pieces}
+        prompt = sum(len(self.job.prompts[number]) for number in answered)
+        return Charge(prompt, counts.cached, counts.completion)
+
     async def _run(self, index: int) -> None:
         try:
             await self._generate(index)
@@ -119,7 +132,7 @@ class Generation:
 
     async def _generate(self, index: int) -> None:
         deadline_s = self.job.deadline_s
-        left_s = deadline_s and deadline_s - (time.monotonic() - self.model.arrived_at)
+        left_s = deadline_s and deadline_s - (time.monotonic() - self.model.record.arrived_at)
         num_deaths = 0
         try:
             async with asyncio.timeout(left_s) as deadline:
@@ -128,7 +141,7 @@ class Generation:
                         run = partial(self._attempt, index, attempt, left_s, deadline)
                         return await mending(self._mend, run)
                     except ReplicaLostError as lost:
-                        _log.warning("Request %s lost replica %s", self.model.request_id, lost)
+                        _log.warning("Request %s lost replica %s", self.model.record.id, lost)
                         num_deaths += lost.had_request
                     if num_deaths == MAX_DEATHS:
                         raise UnavailableError(f"{num_deaths} replicas died under this request")
@@ -151,13 +164,13 @@ class Generation:
             cache_salt=self.job.cache_salt,
             grammar=self._grammar,
         )
-        first_output_at: float | None = None
+        noted = Attempt(index, queued_at=time.monotonic())
+        self.model.record.attempts.append(noted)
 
         def receive(output: Output) -> bool:
-            nonlocal first_output_at
             transcript.add(output)
-            if first_output_at is None:
-                first_output_at = time.monotonic()
+            if noted.first_output_at is None:
+                noted.note_first_output(output.load_s)
                 if not deadline.expired():
                     deadline.reschedule(None)
             self._changed[index] = None
@@ -170,6 +183,7 @@ class Generation:
         pays_prompt = index % self.job.n == 0 and index // self.job.n not in self._charged_prompts
         ticket, usage = _ticket(request, self.job.priority, left_s, admitted, pays_prompt), Usage()
         async with self._router.grant(ticket, usage) as replica:
+            noted.granted_at, noted.replica = time.monotonic(), replica
             try:
                 await self._engine(replica).generate(request, receive)
             except ReplicaLostError:
@@ -179,9 +193,10 @@ class Generation:
                 self._charge_prompt(index, usage)  # or prefills that are cut short would be free
                 raise
             finally:
-                if first_output_at is not None:
+                noted.ended_at = time.monotonic()
+                if noted.first_output_at is not None:
                     self._charge_prompt(index, usage)
-                    self._measure(usage, request, transcript, first_output_at)
+                    self._measure(usage, request, transcript, noted.first_output_at)
 
     def _charge_prompt(self, index: int, usage: Usage) -> None:
         """Of all the attempts at all of a prompt's sequences, the first to end pays for it."""
@@ -194,7 +209,7 @@ class Generation:
     ) -> None:
         usage.generated_tokens = len(transcript.token_ids) - len(request.generated_token_ids)
         if not request.generated_token_ids:
-            usage.first_token_s = first_output_at - self.model.arrived_at
+            usage.first_token_s = first_output_at - self.model.record.arrived_at
         if usage.generated_tokens > 1:
             decoding_s = time.monotonic() - first_output_at
             usage.mean_token_gap_s = decoding_s / (usage.generated_tokens - 1)

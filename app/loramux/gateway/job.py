@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from loramux.errors import ContextLengthError, RequestError, TooLargeError
 from loramux.gateway import limits
+from loramux.gateway.record import RequestRecord
 from loramux.sampling import SamplingParams
 from loramux.text.grammar import Grammar
 from loramux.text.tokenizer import Tokenizer
@@ -43,8 +44,7 @@ class Model:
     lease: Lease
     tokenizer: Tokenizer
     max_model_len: int
-    request_id: str
-    arrived_at: float
+    record: RequestRecord
 
     @property
     def version(self) -> str | None:

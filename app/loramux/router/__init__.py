@@ -11,5 +11,6 @@ waits for a grant, which names a replica. `transport/messages.py` defines those.
     policy.py       the replica that each goes to
     fleet.py        the replicas' last reports
     tenants.py      changes to tenants and keys
+    upkeep.py       folds usage into days, and deletes old logs
     listing.py, metrics.py    what operators see
 """

@@ -11,7 +11,7 @@ from loramux.adapters.registry.roster import Roster
 from loramux.config import Settings
 from loramux.errors import DeadlineError, OverloadedError
 from loramux.router.fair_queue import FairQueue
-from loramux.transport.messages import Ticket
+from loramux.transport.messages import Quota, Ticket
 
 _PACE_SAMPLES = 64
 
@@ -37,6 +37,14 @@ class AdmissionControl:
         most = self._roster.terms(tenant).max_concurrent_requests
         if most is not None and self.num_requests[tenant] >= most:
             raise OverloadedError(f"You have {most} requests running, which is your limit")
+
+    def describe_quota(self, tenant: str) -> Quota | None:
+        terms = self._roster.terms(tenant)
+        most, rate = terms.max_concurrent_requests, terms.tokens_per_minute
+        if most is None and rate is None:
+            return None
+        owed_s = max(0.0, self._repaid_at.get(tenant, 0.0) - self._clock())
+        return Quota(most, self.num_requests[tenant], rate, round(owed_s * (rate or 0) / 60))
 
     def admit_ticket(self, ticket: Ticket) -> None:
         """Its expected tokens count as spent until `spend` corrects them."""

@@ -34,6 +34,7 @@ from loramux.router.metrics import Metrics
 from loramux.router.policy import AffinityPolicy
 from loramux.router.sessions import Sessions
 from loramux.router.tenants import DeletedTenant, NewKey, TenantInfo, Tenants
+from loramux.router.upkeep import Upkeep
 from loramux.transport.messages import MAX_OUTAGE_S, Answer, Directive, Message, Report
 
 TICK_S = 1.0
@@ -48,6 +49,7 @@ class Router:
         self._roster = roster = Roster(settings)
         self._weights: dict[str, float] = {}
         self._tasks = Tasks()
+        self._upkeep = Upkeep(settings, names.store)
         self._started_at = time.time()
         self._policy = AffinityPolicy(settings.max_sequences, self._weights)
         self._fleet = Fleet(self._policy, clock)
@@ -65,9 +67,11 @@ class Router:
         self._follow_tenants()
         await self._registry.start(in_use=self._sessions.leased_versions)
         self._tasks.spawn(self._tick_forever())
+        self._tasks.spawn(self._upkeep.run_forever())
 
     async def stop(self) -> None:
         self._tasks.cancel()
+        await self._upkeep.close()
         await self._names.close()
 
     async def drain(self) -> None:

@@ -161,7 +161,8 @@ class Sessions:
 
     async def _make_lease(self, question: Acquire) -> Lease:
         max_model_len = self._fleet.limits.max_model_len if self._fleet.limits else None
-        lease = Lease(question.id, question.tenant, None, None, max_model_len)
+        quota = self.admission.describe_quota(question.tenant)
+        lease = Lease(question.id, question.tenant, None, None, max_model_len, quota=quota)
         if question.model is None or question.model == self._settings.base_name:
             return lease
         owner = self._registry.owner(Actor(question.tenant))

@@ -29,6 +29,15 @@ class Acquire(NamedTuple):
     """Decides its side, if `model` is a split."""
 
 
+class Quota(NamedTuple):
+    """A tenant's limits, and how much of them it was using when a request arrived."""
+
+    max_requests: int | None
+    num_requests: int
+    tokens_per_minute: int | None = None
+    owed_tokens: int = 0
+
+
 class Lease(NamedTuple):
     """The answer to `Acquire`. An ingress sends it back to tell a restarted router it holds it."""
 
@@ -42,6 +51,7 @@ class Lease(NamedTuple):
     """Whose name it is."""
     side: str | None = None
     """If the name is a split: the side that answers."""
+    quota: Quota | None = None
 
 
 class Ticket(NamedTuple):

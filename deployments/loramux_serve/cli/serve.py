@@ -161,7 +161,8 @@ def _welcome(settings: Settings) -> None:
     logs = Path(temporary, "ray/session_latest/logs/serve").resolve()  # another Ray moves it
     _say(
         f"\nServing {settings.base_name} at {url}\n"
-        f"Adapters are kept in {settings.state_dir}, and Ray's logs in {logs}. Try:\n\n"
+        f"Adapters, usage and the request log are kept in {settings.state_dir}, and Ray's logs "
+        f"in {logs}. Try:\n\n"
         f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}\n"
     )
 

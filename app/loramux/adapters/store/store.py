@@ -4,7 +4,8 @@ store.json, store.copy.json    the format and the base model (header.py)
 names/, markers/               two small files for each tenant's name (manifest_files.py)
 versions/<version>/            the adapter's files, checksums.json, and version.json, written last
 tenants/                       the tenants and keys made through the API (tenant_files.py)
-logs/                          the audit log (audit.py)
+usage/                         tokens by day, tenant and adapter (usage_files.py)
+logs/                          the audit log and the request log (line_log.py)
 scratch/                       writes under way (in a folder; S3 needs none)
 lock                           held by the process that changes names (in a folder; lock.py)
 """
@@ -35,9 +36,11 @@ from loramux.adapters.storage import open_storage, reporting
 from loramux.adapters.store.audit import AuditLog
 from loramux.adapters.store.base_identity import BaseIdentity
 from loramux.adapters.store.header import claim_store, upgrade_store
+from loramux.adapters.store.line_log import LineLog
 from loramux.adapters.store.lock import lock_store
 from loramux.adapters.store.manifest_files import ManifestFiles
 from loramux.adapters.store.tenant_files import TenantFiles
+from loramux.adapters.store.usage_files import UsageFiles
 from loramux.adapters.stored_files import CHECKSUMS, StoredFiles
 from loramux.errors import DamagedAdapterError, UnavailableError, UnknownAdapterError
 from loramux.models.checkpoint import Checkpoint
@@ -82,6 +85,8 @@ class AdapterStore:
         claim_store(self._storage, BaseIdentity(model, base))
         self.manifests = ManifestFiles(self._storage)
         self.tenants = TenantFiles(self._storage)
+        self.usage = UsageFiles(self._storage)
+        self.request_log = LineLog(self._storage, "requests")
         self.audit = AuditLog(self._storage)
 
     @contextmanager

@@ -59,6 +59,8 @@ class Adapter:
     forgotten: bool = False
     in_host: bool = False
     uploading: bool = False
+    load_s: float = 0.0
+    """The time of all its reads and uploads."""
     slot: int = 0
     pages: list[int] = field(default_factory=list)
 
@@ -201,6 +203,7 @@ class AdapterManager:
 
     def _finish(self, transfer: Transfer) -> None:
         adapter = self._adapters[transfer.version]
+        adapter.load_s += transfer.duration_s
         if adapter.uploading:
             adapter.uploading = False
             self._uploading.remove(adapter)

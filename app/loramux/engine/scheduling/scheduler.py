@@ -77,6 +77,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if sequence.request.adapter:
             sequence.adapter = self._adapters.acquire(sequence.request.adapter)
+            sequence.earlier_load_s = sequence.adapter.load_s
         self.waiting.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:

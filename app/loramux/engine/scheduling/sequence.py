@@ -41,6 +41,8 @@ class Sequence:
         self.adapter: Adapter | None = None
         self.adapter_start: int | None = None if request.adapter else NEVER
         """The first position that the adapter applies to; None until the adapter has been read."""
+        self.earlier_load_s = 0.0
+        """Its adapter's `load_s` when it arrived."""
         self.batch_slot: int | None = None
         self.blocks: list[list[Block]] = []
         """For each cache group, those that it holds, from its entry in `first_blocks` on."""
@@ -106,8 +108,9 @@ class Sequence:
             return Output(self.request.id, error=LoramuxError(message))
         scores, self.prompt_logprobs = self.prompt_logprobs, None
         cached = self.num_cached_tokens or 0
+        load_s = self.adapter.load_s - self.earlier_load_s if self.adapter else 0.0
         if len(self.token_ids) >= self.final_length:  # only the prompt was wanted
-            return Output(self.request.id, None, "length", None, cached, scores)
+            return Output(self.request.id, None, "length", None, cached, scores, load_s)
 
         self.token_ids.append(token_id)
         try:
@@ -120,7 +123,7 @@ class Sequence:
             reason = "stop"
         elif len(self.token_ids) >= self.final_length:
             reason = "length"
-        return Output(self.request.id, token_id, reason, logprobs, cached, scores)
+        return Output(self.request.id, token_id, reason, logprobs, cached, scores, load_s)
 
     def end_for_lack_of_room(self, error: LoramuxError) -> Output:
         """The pool can hold no more of it. With no `max_tokens`, that is where its context ends."""

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from loramux.adapters.ref import AdapterRef
@@ -10,7 +10,7 @@ from loramux.config import EngineSettings
 from loramux.engine import engine
 from loramux.engine.messages import EngineLimits
 from loramux.engine.scheduling.adapter_manager import PackedInfo, Transfer
-from loramux.engine.scheduling.plan import StepPlan, StepResult
+from loramux.engine.scheduling.plan import Guidance, StepPlan, StepResult
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.models.description import ModelDescription
 from loramux.models.families import parse_spec
@@ -84,7 +84,7 @@ class StandInShards:
             + PER_ADAPTER_S * self.adapters_in_step
         )
 
-    def sample(self, masks: Mapping[int, object]) -> Callable[[], StepResult]:
+    def sample(self, guidance: Guidance) -> Callable[[], StepResult]:
         result, ends_s = StepResult(self._token_ids, {}, {}), self._busy_until_s
 
         def wait() -> StepResult:

@@ -27,6 +27,8 @@ from loramux.errors import SettingsError, explain, suggest
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TENANT = "default"
 """Owns the shared adapters, and is the caller on a server without keys."""
+DEFAULT_HEADS = "default-heads"
+"""The adapter that the `medusa` setting registers."""
 
 _Item = TypeVar("_Item")
 
@@ -129,6 +131,15 @@ class EngineSettings(BaseModel):
     max_batch_tokens: PositiveInt = Field(2048, description="Most tokens in one step")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts that begin alike")
     cuda_graphs: bool = Field(True, description="Replay steps as CUDA graphs on a GPU")
+    speculation: Literal["auto", "always", "off"] = Field(
+        "off", description="Decode several tokens a step from guesses: auto does so when it pays"
+    )
+    max_draft_tokens: int = Field(
+        7, ge=1, le=32, description="Most guessed tokens of a sequence in a step"
+    )
+    medusa: Location | None = Field(
+        None, description="A source of Medusa heads for requests whose adapter has none"
+    )
     random_weights: bool = Field(
         False, description="For benchmarks: draw the base weights instead of reading them"
     )
@@ -140,6 +151,17 @@ class EngineSettings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise SettingsError(*_explain_without_keys(error, cls)) from None
+
+    @model_validator(mode="after")
+    def _check_medusa(self) -> Self:
+        if self.medusa and self.speculation == "off":
+            raise ValueError("medusa has no effect while speculation is off; set that to auto")
+        return self
+
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _accept_yamls_off(cls, value: object) -> object:
+        return "off" if value is False else value
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -244,6 +266,11 @@ class Settings(EngineSettings):
     def base_name(self) -> str:
         """The id under which clients ask for the base model."""
         return self.served_name or self.model
+
+    @property
+    def configured_adapters(self) -> dict[str, str]:
+        """Every name that the settings register, with its source."""
+        return self.adapters | ({DEFAULT_HEADS: self.medusa} if self.medusa else {})
 
     @field_validator("tenants", mode="before")
     @classmethod

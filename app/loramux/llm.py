@@ -15,13 +15,14 @@ from typing import Any, Self
 from torch import Tensor
 from tqdm import tqdm
 
+from loramux.adapters.peft.summary import require_heads
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.registry.catalogue import Catalogue
 from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.sources.source import Source
 from loramux.adapters.sources.tensors import TensorSource
 from loramux.concurrency.interruptible import InterruptibleThread
-from loramux.config import DEFAULT_MODEL, EngineSettings
+from loramux.config import DEFAULT_HEADS, DEFAULT_MODEL, EngineSettings
 from loramux.engine.distributed.shard_group import ShardGroup
 from loramux.engine.local import LocalEngine
 from loramux.engine.messages import Request
@@ -67,7 +68,11 @@ class LLM:
         forks = self._engine.shards.local.fork_server
         vet = partial(vet_tokenizer_files, lambda: tokenizer)
         self._catalogue = Catalogue(folder.name, base, parsed.model, forks, vet)
-        self.load_adapters(adapters or {})
+        self._has_default_heads = parsed.medusa is not None
+        heads = {DEFAULT_HEADS: parsed.medusa} if parsed.medusa else {}
+        self.load_adapters({**(adapters or {}), **heads})
+        if heads:
+            require_heads(self._catalogue.describe(DEFAULT_HEADS))
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -162,7 +167,14 @@ class LLM:
     def _put(self, sources: Mapping[str, Source]) -> dict[str, str]:
         with self._exclusive():
             self._forget(self._catalogue.put(sources))
+            if self._has_default_heads and DEFAULT_HEADS in sources:
+                self._engine.set_pinned((), self._catalogue.find(DEFAULT_HEADS))
+                self._thread.run(self._finish_transfers)
             return {name: self._catalogue.versions[name] for name in sources}
+
+    def _finish_transfers(self, interrupted: threading.Event) -> None:
+        while self._engine.has_work and not interrupted.is_set():
+            self._engine.step()
 
     def _resolve(self, name: str | None) -> tuple[AdapterRef | None, Tokenizer]:
         if name is None:
@@ -194,6 +206,9 @@ class LLM:
             params=tokenizer.add_stop_tokens(params),
             adapter=ref,
             prompt_embeddings=embeddings,
+            predicted_token_ids=tokenizer.encode_prediction(
+                params.prediction, self._engine.limits.max_model_len
+            ),
         )
         return request, Transcript(tokenizer, params, len(token_ids), ref.version if ref else None)
 
@@ -207,7 +222,9 @@ class LLM:
                 self._engine.add(request)
             while unfinished and not interrupted.is_set():
                 for output in self._engine.step():
-                    transcript = unfinished[output.request_id]
+                    transcript = unfinished.get(output.request_id)
+                    if transcript is None:  # a stop string came earlier among this step's tokens
+                        continue
                     transcript.add(output)
                     if transcript.finish_reason:
                         self._engine.abort(output.request_id)  # a stop string is news to the engine

@@ -33,3 +33,6 @@ class Completion:
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     """How many prompt tokens came from the prefix cache."""
+    num_accepted_drafts: int = 0
+    """How many tokens so far were guessed, and so took no step of their own."""
+    num_rejected_drafts: int = 0

@@ -60,6 +60,8 @@ class SamplingParams(BaseModel):
     """Report each generated token's logprob, and this many of the likeliest tokens."""
     prompt_logprobs: _LogprobCount | None = None
     """The same for the prompt's tokens."""
+    prediction: str | tuple[NonNegativeInt, ...] = ()
+    """The text or tokens that the output is expected to be close to. It only speeds it up."""
 
     def __init__(self, **values: Any) -> None:
         try:

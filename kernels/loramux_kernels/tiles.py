@@ -28,6 +28,8 @@ EXPAND_LINES = 4
 """Lines that one expand program streams: four hide the latency of finding them."""
 EVERYTHING = 2**30
 """An END that covers every rank and every line."""
+SGMV_TUNING_ROWS = (128, 16, 1)
+"""A batch size for each tuning of the LoRA kernels, to compile them all with."""
 NO_EXPERT = 2**31 - 1
 """The routing key of a padding row. It sorts last."""
 
@@ -74,7 +76,7 @@ class LoraTiles:
     """A multiple of RANK_BLOCK that no adapter in the batch exceeds."""
 
 
-def _pieces(lengths: Ints, piece_length: int) -> tuple[Ints, Ints]:
+def pieces(lengths: Ints, piece_length: int) -> tuple[Ints, Ints]:
     """Cut each length into pieces; return each piece's owner and its offset in that owner."""
     counts = -(-lengths // piece_length)
     owners = np.repeat(np.arange(len(lengths), dtype=np.int32), counts)
@@ -84,7 +86,7 @@ def _pieces(lengths: Ints, piece_length: int) -> tuple[Ints, Ints]:
 
 
 def _row_tiles(first_rows: Ints, num_rows: Ints, max_rows: int) -> tuple[Ints, Ints, Ints]:
-    owners, offsets = _pieces(num_rows, max_rows)
+    owners, offsets = pieces(num_rows, max_rows)
     table = np.zeros((len(owners), TILE_COLUMNS), np.int32)
     table[:, FIRST_ROW] = first_rows[owners] + offsets
     table[:, NUM_ROWS] = np.minimum(num_rows[owners] - offsets, max_rows)
@@ -104,16 +106,32 @@ def lora_tiles(row_slots: Ints, slot_ranks: Ints, max_rows: int) -> tuple[Ints, 
     table = table[np.argsort(-slot_ranks[table[:, SLOT]], kind="stable")]
     lora_ranks = slot_ranks[table[:, SLOT]]
 
-    owners, first_ranks = _pieces(lora_ranks, RANK_BLOCK)
+    owners, first_ranks = pieces(lora_ranks, RANK_BLOCK)
     shrink = table[owners]
     shrink[:, START], shrink[:, END] = first_ranks, first_ranks + RANK_BLOCK
 
     is_large = lora_ranks > 2 * RANK_BLOCK
-    owners, first_lines = _pieces(np.where(is_large, EXPAND_LINES, 1), 1)
+    owners, first_lines = pieces(np.where(is_large, EXPAND_LINES, 1), 1)
     expand = table[owners]
     expand[:, START] = first_lines
     expand[:, END] = np.where(is_large[owners], first_lines + 1, EXPAND_LINES)
     return shrink, expand
+
+
+def matrix_tiles(row_slots: Ints, row_matrices: Ints, height: int, max_rows: int) -> Ints:
+    """Return a shrink list for whole paged matrices of `height` rows, numbered as experts are."""
+    changes = np.diff(row_slots, prepend=-1) | np.diff(row_matrices, prepend=-1)
+    first_rows = np.flatnonzero(changes).astype(np.int32)
+    table, owners, _ = _row_tiles(first_rows, np.diff(first_rows, append=len(row_slots)), max_rows)
+    table[:, SLOT], table[:, EXPERT] = (
+        row_slots[first_rows[owners]],
+        row_matrices[first_rows[owners]],
+    )
+    step = -(-height // (_BUSY_PROGRAMS * RANK_BLOCK)) * RANK_BLOCK
+    owners, starts = pieces(np.full(len(table), height), step)
+    table = table[owners]
+    table[:, START], table[:, END] = starts, starts + step
+    return table
 
 
 def prefill_tiles(
@@ -138,28 +156,48 @@ def sequence_tiles(
     return table
 
 
+def decode_tile_rows(queries_per_kv_head: int) -> int:
+    """A product on tensor cores has 16 queries at least, so this many tokens cost as one."""
+    return max(16 // queries_per_kv_head, 1)
+
+
 def max_extra_decode_tiles(num_kv_heads: int) -> int:
-    """How many more tiles than sequences `decode_tiles` can return."""
+    """How many tiles `decode_tiles` can add. Splits come first, and are at most twice as many."""
     return -(-_BUSY_PROGRAMS // num_kv_heads)
 
 
-def decode_tiles(rows: Ints, batch_slots: Ints, positions: Ints, num_kv_heads: int) -> Ints:
-    """Return the attention list for single tokens, the longest work first.
+def decode_tiles(
+    first_rows: Ints,
+    num_rows: Ints,
+    batch_slots: Ints,
+    first_positions: Ints,
+    max_rows: int,
+    num_kv_heads: int,
+) -> Ints:
+    """Return the attention list for decodes and their drafts, the longest work first.
 
-    A sequence that holds more than its share of the batch's keys is cut into splits, so that a
-    small batch or one long context still fills the GPU.
+    A tile that has more than its share of the batch's keys is cut into splits, so that a small
+    batch or one long context still fills the GPU.
     """
-    order = np.argsort(-positions, kind="stable")
-    lengths = positions[order] + 1
+    whole = prefill_tiles(first_rows, num_rows, batch_slots, first_positions, max_rows)
+    lengths = whole[:, END_KEY]
     share = int(lengths.sum()) // max_extra_decode_tiles(num_kv_heads)
     keys_per_split = max(share // _KEY_BLOCK + 1, 2) * _KEY_BLOCK
-    owners, first_keys = _pieces(lengths, keys_per_split)
-    table = np.ones((len(owners), TILE_COLUMNS), np.int32)
-    table[:, FIRST_ROW] = rows[order][owners]
-    table[:, BATCH_SLOT] = batch_slots[order][owners]
-    table[:, FIRST_POSITION] = lengths[owners] - 1
+    owners, first_keys = pieces(lengths, keys_per_split)
+    table = whole[owners]
     table[:, FIRST_KEY] = first_keys
     table[:, END_KEY] = np.minimum(first_keys + keys_per_split, lengths[owners])
     table[:, FIRST_SPLIT] = np.arange(len(owners)) - first_keys // keys_per_split
     table[:, NUM_SPLITS] = -(-lengths[owners] // keys_per_split)
     return table
+
+
+def position_cells(
+    table: Ints, moves: NDArray[np.bool_]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows and columns of a decode list that grow when the tiles in `moves` run later on."""
+    grows = np.zeros(table.shape, bool)
+    grows[:, FIRST_POSITION] = moves
+    grows[:, END_KEY] = moves & (table[:, END_KEY] == table[:, FIRST_POSITION] + table[:, NUM_ROWS])
+    rows, columns = grows.nonzero()
+    return rows, columns

@@ -32,8 +32,10 @@ class _Padded:
 def pad_as_graphs_do(monkeypatch):
     runner = shard.Runner
 
-    def build(model, batch_slots, adapters, buffer, sampler, _):
-        return runner(model, batch_slots, adapters, buffer, sampler, _Padded(model, buffer))
+    def build(model, batch_slots, adapters, buffer, sampler, verifier, _):
+        return runner(
+            model, batch_slots, adapters, buffer, sampler, verifier, _Padded(model, buffer)
+        )
 
     monkeypatch.setattr(shard, "Runner", build)
 

@@ -14,7 +14,7 @@ from loramux.adapters.ref import AdapterRef
 from loramux.engine.engine import Engine
 from loramux.engine.messages import EngineLimits, Request
 from loramux.engine.scheduling.adapter_manager import PackedInfo, Transfer
-from loramux.engine.scheduling.plan import StepResult
+from loramux.engine.scheduling.plan import StepResult, Verdict
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.models.description import ModelDescription
 from loramux.models.families import parse_spec
@@ -34,8 +34,8 @@ def chain(state, token_id, version):
     return zlib.crc32(f"{state} {token_id} {version}".encode())
 
 
-def adapter(num_pages=1, invocation=()):
-    return PackedInfo(num_pages, num_pages, VOCAB_SIZE, invocation)
+def adapter(num_pages=1, invocation=(), heads=None):
+    return PackedInfo(num_pages, num_pages, VOCAB_SIZE, invocation, heads)
 
 
 def make_request(name, prompt, max_tokens, version=None, stops=False, **fields):
@@ -74,6 +74,7 @@ class Shards:
         self.memory, self.slots, self.host = {}, {}, set()
         self.token_ids, self.block_tables = {}, {}
         self.transfers, self.reads = [], []
+        self.num_accepted, self.num_skipped = {}, {}
 
     def read(self, ref):
         assert ref.version not in self.host
@@ -109,7 +110,8 @@ class Shards:
     def idle(self):
         pass
 
-    def sample(self, masks):
+    def sample(self, guidance):
+        assert guidance.num_skipped.items() <= self.num_skipped.items()
         result = self.result
         return lambda: result
 
@@ -124,17 +126,53 @@ class Shards:
         for sources, targets in plan.page_copies:
             self.memory |= zip(targets, [self.memory[page] for page in sources], strict=True)
         assert plan.chunks == sorted(plan.chunks, key=lambda chunk: chunk.adapter_slot)
+        chunks, drafts = list(plan.chunks), {draft.chunk: draft for draft in plan.drafts}
+        self.num_skipped = {}
+        for index, draft in drafts.items():
+            chunks[index] = self._place(chunks[index], draft)
         # A chunk may read blocks that another in the plan writes, as in a real layer.
-        for chunk in plan.chunks:
+        for chunk in chunks:
             self._write(chunk)
-        by_position = sorted(plan.chunks, key=lambda chunk: chunk.first_position)
-        states, sampled = {chunk: self._read(chunk) for chunk in by_position}, []
-        for chunk in plan.chunks:
+        by_position = sorted(chunks, key=lambda chunk: chunk.first_position)
+        states, sampled, verdicts = {chunk: self._read(chunk) for chunk in by_position}, [], {}
+        for index, chunk in enumerate(chunks):
             state, end = states[chunk], chunk.first_position + chunk.num_tokens
+            if index in drafts:
+                state, end, verdicts[chunk.batch_slot] = self._judge(chunk, drafts[index], state)
             if chunk.samples:
                 sampled.append(state % VOCAB_SIZE)
-                self.token_ids[chunk.batch_slot][end:] = sampled[-1:]
-        self.result = StepResult(sampled, {}, {})
+                guesses = verdicts[chunk.batch_slot].guesses if index in drafts else []
+                self.token_ids[chunk.batch_slot][end:] = sampled[-1:] + guesses
+        self.result = StepResult(sampled, {}, {}, verdicts)
+
+    def _place(self, chunk, draft):
+        skipped = 0
+        if draft.follows_drafts:
+            skipped = self.num_skipped[chunk.batch_slot] = self.num_accepted[chunk.batch_slot]
+        first, token_ids = chunk.first_position + skipped, self.token_ids[chunk.batch_slot]
+        if draft.guess:
+            token_ids[first + 1 :] = draft.guess[skipped : skipped + draft.num_drafts]
+        return chunk._replace(first_position=first)
+
+    def _judge(self, chunk, draft, last_state):
+        """Return the sequence's hash and length with its accepted drafts, and a verdict."""
+        batch_slot, end = chunk.batch_slot, chunk.first_position + chunk.num_tokens
+        accepted, state = [], last_state
+        for position in range(end - draft.num_drafts, end):
+            token_id, _, before = self._record(batch_slot, 0, position)
+            if token_id != before % VOCAB_SIZE:
+                state, end = before, position
+                break
+            accepted.append((token_id, None))
+        self.num_accepted[batch_slot], guesses, future = len(accepted), [], state
+        if draft.heads_slot:  # they guess the truth, but for one token in seven
+            holder, pages = self.slots[draft.heads_slot]
+            assert all(self.memory[page] == holder for page in pages)
+            version, limits = self._record(batch_slot, 0, end - 1)[1], self.scheduler_limits.drafts
+            for _ in range(min(self.adapters[holder].heads.num_heads, limits.max_draft_tokens)):
+                future = chain(future, future % VOCAB_SIZE, version)
+                guesses.append(future % VOCAB_SIZE or 1)
+        return state, end, Verdict(accepted, guesses)
 
     def _write(self, chunk):
         version, batch_slot = None, chunk.batch_slot
@@ -190,6 +228,7 @@ class Simulation:
         balanced_tokens=10**6,
         delay=lambda version: 0,
         cache=None,
+        drafts=None,
     ):
         limits = SchedulerLimits(
             max_sequences=max_sequences,
@@ -201,6 +240,7 @@ class Simulation:
             caches_prefixes=caches_prefixes,
             balanced_tokens=balanced_tokens,
             cache=cache or CacheShape(),
+            drafts=drafts,
         )
         self.shards = Shards(adapters, num_pages, limits, delay)
         self.engine = engine = Engine(self.shards)

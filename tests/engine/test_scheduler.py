@@ -1,10 +1,13 @@
 """The scheduler, the pool and the adapter manager, shaken on two-token pages."""
 
+import dataclasses
 import random
 
 import pytest
 
 from loramux.adapters.ref import AdapterRef
+from loramux.adapters.weights import HeadsShape
+from loramux.engine.scheduling.drafting.policy import DraftLimits
 from loramux.engine.scheduling.page_pool import PagePool
 from loramux.engine.scheduling.prefix_cache import PrefixCache
 from loramux.models.pages import CacheGroup, CacheShape
@@ -19,13 +22,20 @@ CACHES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(240))
 def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed, monkeypatch):
     rng, cache = random.Random(seed), CACHES[seed % len(CACHES)]
     monkeypatch.setattr("loramux.engine.scheduling.snapshots.INTERVAL_BLOCKS", rng.randint(1, 3))
     # Pins take at most half, which leaves room for any request.
     least_pages = 2 * (cache.count_pages(33, 64, page_tokens=2) + 6)
-    adapters = {f"v{i}": adapter(rng.randint(1, 6), rng.choice([(), (), (3,)])) for i in range(8)}
+    heads = [None, None, HeadsShape(3, 1, False, 0)]
+    adapters = {
+        f"v{i}": adapter(rng.randint(1, 6), rng.choice([(), (), (3,)]), rng.choice(heads))
+        for i in range(8)
+    }
+    drafts = None
+    if seed % 2 and not cache.state_pages:
+        drafts = DraftLimits(max_draft_tokens=rng.randint(1, 5), always=rng.random() < 0.7)
     versions = [None, "vanished", *adapters]
     simulation = Simulation(
         adapters,
@@ -37,13 +47,19 @@ def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed, mon
         host_bytes=rng.choice([1, 12, 100]),
         caches_prefixes=rng.random() < 0.8,
         delay=lambda _: rng.randint(0, 4),
+        drafts=drafts,
     )
+    simulation.engine.overlaps = rng.random() < 0.8
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(16)] for _ in range(3)]
     requests, aborted = {}, set()
     for name in map(str, range(60)):
         prompt = rng.choice(stems)[: rng.randint(1, 16)] + [1] * rng.randint(0, 3)
         stops, version = rng.random() < 0.4, rng.choice(versions)
         requests[name] = make_request(name, prompt, rng.randint(0, 14), version, stops)
+        if drafts and version != "vanished" and rng.random() < 0.6:
+            truth = answer_alone(requests[name], adapters)
+            predicted = tuple(each if rng.random() < 0.85 else 2 for each in truth)
+            requests[name] = dataclasses.replace(requests[name], predicted_token_ids=predicted)
         simulation.add(requests[name])
         if rng.random() < 0.15:
             aborted.add(victim := rng.choice(list(simulation.sequences)))
@@ -51,11 +67,12 @@ def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed, mon
         if rng.random() < 0.1:
             simulation.manager.forget(rng.choice(versions[1:]))
         if rng.random() < 0.1:
-            pins = rng.sample(versions[1:], rng.randint(0, 5))
-            simulation.manager.set_pinned([AdapterRef(version, "") for version in pins])
+            pins = [AdapterRef(each, "") for each in rng.sample(versions[1:], rng.randint(0, 5))]
+            simulation.engine.set_pinned(pins[1:], default_heads=pins[0] if pins else None)
         for _ in range(rng.choice([0, 0, 1, 5])):
             simulation.step()
     simulation.drain()
+    assert bool(drafts) == (simulation.counters.accepted_draft_tokens > 0)
 
     for name, request in requests.items():
         tokens = simulation.tokens(name)

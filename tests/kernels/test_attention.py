@@ -48,7 +48,15 @@ def dense_attention(queries, keys, values, window, soft_cap=0.0, sinks=None):
 
 
 def check_attention(
-    kernels, chunks, dtype, heads=(4, 2, 32), window=0, first_page=0, kv_dtype=None, **options
+    kernels,
+    chunks,
+    dtype,
+    heads=(4, 2, 32),
+    window=0,
+    first_page=0,
+    kv_dtype=None,
+    decodes_up_to=1,
+    **options,
 ):
     num_heads, num_kv_heads, head_dim = heads
     cached, lengths = np.array(chunks, np.int32).T
@@ -76,16 +84,21 @@ def check_attention(
     first_rows, batch_slots, one = (
         np.cumsum(lengths) - lengths,
         np.arange(len(chunks)),
-        lengths == 1,
+        lengths <= decodes_up_to,
     )
     height = kernels.prefill_tile_rows(num_heads // num_kv_heads, head_dim, dtype)
-    decode = tiles.decode_tiles(first_rows[one], batch_slots[one], cached[one], num_kv_heads)
+    rows = tiles.decode_tile_rows(num_heads // num_kv_heads)
+    decode = tiles.decode_tiles(
+        first_rows[one], lengths[one], batch_slots[one], cached[one], rows, num_kv_heads
+    )
     prefill = tiles.prefill_tiles(
         first_rows[~one], lengths[~one], batch_slots[~one], cached[~one], height
     )
     assert len(decode) > one.sum()
     arrivals = torch.zeros(len(decode), num_kv_heads, dtype=torch.int32, device=DEVICE)
-    work = AttentionTiles(Tiles.of(decode, 1, DEVICE), Tiles.of(prefill, height, DEVICE), arrivals)
+    work = AttentionTiles(
+        Tiles.of(decode, rows, DEVICE), Tiles.of(prefill, height, DEVICE), arrivals
+    )
 
     def run():
         return kernels.attention(queries, kv, work, SCALE, window, **options)
@@ -100,6 +113,13 @@ def check_attention(
 @pytest.mark.parametrize("window", [0, 12])
 def test_prefill_and_decode_see_their_own_keys_only(kernels, dtype, window):
     check_attention(kernels, MIXED, dtype, window=window)
+
+
+@each_backend
+@pytest.mark.parametrize("window", [0, 12])
+def test_a_decode_attends_with_its_drafts_across_splits(kernels, window):
+    chunks = [(254, 5), (3, 1), (30, 11), (0, 20)]
+    check_attention(kernels, chunks, torch.float32, window=window, decodes_up_to=11)
 
 
 @each_backend

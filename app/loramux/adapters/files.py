@@ -28,7 +28,15 @@ TOKENIZER_FILES = (
     TOOL_TEMPLATE,
     GENERATION_CONFIG,
 )
-CONFIG_AND_WEIGHTS = (CONFIG, SAFETENSORS, PICKLE)
+MEDUSA_CONFIG = "config.json"
+MEDUSA_SAFETENSORS, MEDUSA_PICKLE = MEDUSA_FILES = (
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+)
+MARKS = (CONFIG, *MEDUSA_FILES)
+"""A folder with any of these is an adapter's."""
+WEIGHT_FILES = (SAFETENSORS, PICKLE, *MEDUSA_FILES)
+CONFIG_AND_WEIGHTS = (CONFIG, *WEIGHT_FILES, MEDUSA_CONFIG)
 ADAPTER_FILES = (*CONFIG_AND_WEIGHTS, *TOKENIZER_FILES)
 
 # Large, since each block must win the GIL back, yet small enough to stay in the CPU's cache.
@@ -41,17 +49,31 @@ def refusal(file: str, cause: str, remedy: str) -> AdapterError:
     return AdapterError(f"{file}: {cause}. {remedy}.")
 
 
+def is_adapter(names: Collection[str]) -> bool:
+    return any(mark in names for mark in MARKS)
+
+
+def is_used(name: str, names: Collection[str]) -> bool:
+    """Whether one of `ADAPTER_FILES` counts in a folder that has `names`."""
+    if name == MEDUSA_CONFIG:
+        return any(file in names for file in MEDUSA_FILES)
+    return {PICKLE: SAFETENSORS, MEDUSA_PICKLE: MEDUSA_SAFETENSORS}.get(name) not in names
+
+
 def select_files(names: Collection[str], label: str, nested: Collection[str] = ()) -> list[str]:
     """Pick an adapter's files from a folder's `names`, leaving out optimiser states and the like.
 
-    The config comes first and the weights second. `nested` are the subfolders that hold adapters,
-    to be offered if this folder holds none.
+    With a LoRA, its config comes first and its weights second. `nested` are the subfolders that
+    hold adapters, to be offered if this folder holds none.
     """
+    selected = [name for name in ADAPTER_FILES if name in names and is_used(name, names)]
+    if selected and selected[0] in MEDUSA_FILES:
+        return selected
     if CONFIG not in names:
         if nested:
             shown = sorted(nested, key=lambda name: (len(name), name))[-20:]
             remedy = f"Give one of the subfolders that have one: {', '.join(shown)}"
-        elif "config.json" in names:
+        elif "config.json" in names and not is_adapter(names):
             remedy = "This is a whole model: serve it as `model`, or give the adapter's own folder"
         else:
             remedy = "Give the folder that PEFT's save_pretrained wrote"
@@ -61,8 +83,7 @@ def select_files(names: Collection[str], label: str, nested: Collection[str] = (
         if "adapters.safetensors" in names:
             remedy = "adapters.safetensors is MLX's format; convert the adapter to PEFT's"
         raise refusal(label, f"there is no weight file, {SAFETENSORS} or {PICKLE}", remedy)
-    superseded = PICKLE if SAFETENSORS in names else None
-    return [name for name in ADAPTER_FILES if name in names and name != superseded]
+    return selected
 
 
 def list_adapter_files(folder: Path, label: str) -> list[str]:
@@ -74,7 +95,8 @@ def list_adapter_files(folder: Path, label: str) -> list[str]:
     names = [entry.name for entry in os.scandir(folder) if entry.is_file()]
     if (folder / TOOL_TEMPLATE).is_file():
         names.append(TOOL_TEMPLATE)
-    nested = [] if CONFIG in names else [path.parent.name for path in folder.glob(f"*/{CONFIG}")]
+    marks = () if is_adapter(names) else MARKS
+    nested = {path.parent.name for mark in marks for path in folder.glob(f"*/{mark}")}
     return select_files(names, label, nested)
 
 
@@ -83,7 +105,7 @@ def select_from_tree(
 ) -> list[str]:
     """`select_files` for one `folder` of a list of paths."""
     names = [str(path.relative_to(folder)) for path in paths if path.is_relative_to(folder)]
-    return select_files(names, label, [str(path.parent) for path in paths if path.name == CONFIG])
+    return select_files(names, label, {str(path.parent) for path in paths if path.name in MARKS})
 
 
 def list_stored_files(storage: Storage, folder: str) -> dict[str, FileInfo]:
@@ -99,7 +121,7 @@ def read_blocks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def check_size(name: str, num_bytes: int) -> None:
-    limit = MAX_WEIGHT_FILE_BYTES if name in (SAFETENSORS, PICKLE) else MAX_SIDE_FILE_BYTES
+    limit = MAX_WEIGHT_FILE_BYTES if name in WEIGHT_FILES else MAX_SIDE_FILE_BYTES
     if num_bytes > limit:
         raise refusal(
             name, f"it is over the limit of {limit:,} bytes", "Check that it is the right file"

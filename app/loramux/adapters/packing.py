@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.adapters.peft.reader import open_adapter
-from loramux.adapters.weights import AdapterWeights, LowRank
+from loramux.adapters.weights import AdapterWeights, HeadsShape, LowRank, MedusaHeads
 from loramux.errors import AdapterError
 from loramux.models.blocks.specs import Split
 from loramux.models.checkpoint import Checkpoint
@@ -43,6 +43,8 @@ class AdapterProfile:
     table_changes: dict[Site, TableChange]
     vocab_size: int
     invocation_token_ids: tuple[int, ...]
+    heads: HeadsShape | None
+    changes_model: bool
 
 
 class Magnitudes(NamedTuple):
@@ -89,11 +91,15 @@ def choose_line_width(layout: ShardLayout, dtype: torch.dtype) -> int:
 
 
 def pack_adapter(
-    location: str, base: Checkpoint, layout: ShardLayout, dtype: torch.dtype
+    location: str,
+    base: Checkpoint,
+    layout: ShardLayout,
+    dtype: torch.dtype,
+    with_heads: bool = True,
 ) -> PackedAdapter:
     """Read a stored adapter, and pack this shard's part of it."""
     with open_adapter(location, base, check_values=False) as weights:
-        return _pack(weights, base, layout, dtype)
+        return _pack(weights if with_heads else replace(weights, medusa=None), base, layout, dtype)
 
 
 def _pack(
@@ -102,6 +108,7 @@ def _pack(
     line = choose_line_width(layout, dtype)
     entries = [*_factors(weights, layout), *_vectors(weights, base, layout)]
     entries += _tables(weights, layout)
+    entries += _heads(weights.medusa, layout) if weights.medusa else []
     sizes = [len(entry.matrix) * -(-entry.matrix.shape[1] // line) for entry in entries]
 
     # numpy asks for zeroed huge pages, where torch would fault in and clear small ones.
@@ -180,6 +187,16 @@ def _tables(weights: AdapterWeights, layout: ShardLayout) -> Iterator[_Entry]:
         yield _Entry(layout.token_row_entries[site], token_rows.rows)
 
 
+def _heads(heads: MedusaHeads, layout: ShardLayout) -> Iterator[_Entry]:
+    """Each shard holds a share of every matrix's rows."""
+    blocks = zip(layout.medusa_entries, heads.weights, strict=False)
+    for entry, matrices in (*blocks, (layout.medusa_entries[-1], heads.vocabularies)):
+        for head, matrix in enumerate(matrices):
+            yield _Entry(entry + 2 * head, matrix[layout.parallel.share(len(matrix))])
+    for entry, biases in zip(layout.medusa_entries, heads.biases, strict=False):
+        yield _Entry(entry + 1, torch.stack(biases))
+
+
 def _profile(weights: AdapterWeights) -> AdapterProfile:
     vectors = {*weights.gains, *weights.magnitudes, *weights.biases, *weights.norms}
     changed = {*weights.deltas, *weights.tables, *weights.token_rows, *vectors}
@@ -194,4 +211,6 @@ def _profile(weights: AdapterWeights) -> AdapterProfile:
         table_changes=table_changes,
         vocab_size=weights.vocab_size,
         invocation_token_ids=weights.invocation_token_ids,
+        heads=weights.medusa.shape if weights.medusa else None,
+        changes_model=bool(changed),
     )

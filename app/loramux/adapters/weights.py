@@ -5,6 +5,7 @@ packing consumes it. Tensors are on the CPU, whole (not sharded), and of any flo
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +39,30 @@ class TokenRows:
     """[count, hidden size]"""
 
 
+class HeadsShape(NamedTuple):
+    num_heads: int
+    num_blocks: int
+    has_vocabulary: bool
+    num_weights: int
+
+
+@dataclass(frozen=True)
+class MedusaHeads:
+    """They guess the tokens after the next, and change no answer."""
+
+    weights: list[list[Tensor]]
+    """By block, then head: [hidden size, hidden size]."""
+    biases: list[list[Tensor]]
+    vocabularies: list[Tensor]
+    """By head: [base vocabulary, hidden size]. Empty in version 2, which uses `lm_head`."""
+
+    @property
+    def shape(self) -> HeadsShape:
+        groups = (*self.weights, *self.biases, self.vocabularies)
+        size = sum(tensor.numel() for group in groups for tensor in group)
+        return HeadsShape(len(self.weights[0]), len(self.weights), bool(self.vocabularies), size)
+
+
 @dataclass(frozen=True, kw_only=True)
 class AdapterWeights:
     """A linear layer, the embedding and the head all become
@@ -65,5 +90,6 @@ class AdapterWeights:
     """For the embedding or the head."""
     invocation_token_ids: tuple[int, ...] = ()
     """Activated LoRA: it applies from the last place where the prompt holds these, onward."""
+    medusa: MedusaHeads | None = None
     notes: list[str] = field(default_factory=list)
     """What the file holds that has no effect, for its owner to know."""

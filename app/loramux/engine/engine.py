@@ -14,13 +14,12 @@ from loramux.engine.messages import EngineCounters, EngineStatus, Output, Reques
 from loramux.engine.scheduling.adapter_manager import AdapterManager
 from loramux.engine.scheduling.intake import check_request, fill_defaults
 from loramux.engine.scheduling.page_pool import PagePool
-from loramux.engine.scheduling.plan import StepResult
+from loramux.engine.scheduling.plan import Guidance, StepResult
 from loramux.engine.scheduling.prefix_cache import PrefixCache
 from loramux.engine.scheduling.scheduler import Scheduler, Step
 from loramux.engine.scheduling.sequence import Sequence
 from loramux.engine.scheduling.shards import Shards
 from loramux.errors import RequestError
-from loramux_kernels.tiles import Ints
 
 
 class Engine:
@@ -50,6 +49,7 @@ class Engine:
         )
         self._grammars = GrammarCompiler(self.description)
         self._sequences: dict[str, Sequence] = {}
+        self._default_heads: AdapterRef | None = None
         self._arrivals = itertools.count()
         self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
 
@@ -70,18 +70,19 @@ class Engine:
     def step(self) -> list[Output]:
         """Launch the next step, and return what the last one produced."""
         self._adapters.update()
-        step, outputs = self._scheduler.schedule()
+        heads = self._adapters.find_pinned(self._default_heads) if self._default_heads else None
+        step, outputs = self._scheduler.schedule(heads)
         if step:
             self.shards.forward(step.plan)
         outputs += self._commit()  # the device has the new step to work on meanwhile
         if step:
-            self._in_flight = step, self.shards.sample(self._grammar_masks(step))
+            self._in_flight = step, self.shards.sample(self._guide(step))
             self._counters.steps += 1
         if not self.overlaps:
             outputs += self._commit()
 
         for output in outputs:
-            if output.finish_reason or output.error:
+            if output.is_last:
                 del self._sequences[output.request_id]
         if not step and not outputs:
             self.shards.idle()
@@ -104,9 +105,15 @@ class Engine:
         if sequence := self._sequences.pop(request_id, None):
             self._scheduler.finish(sequence)
 
-    def set_pinned(self, refs: Collection[AdapterRef]) -> None:
-        """Keep these adapters in the pool, and no others. Pins may take half of it."""
-        self._adapters.set_pinned(refs)
+    def set_pinned(
+        self, refs: Collection[AdapterRef], default_heads: AdapterRef | None = None
+    ) -> None:
+        """Keep these adapters in the pool, and no others. Pins may take half of it.
+
+        `default_heads` has the Medusa heads for requests whose own adapter has none.
+        """
+        self._default_heads = default_heads
+        self._adapters.set_pinned([default_heads, *refs] if default_heads else refs)
 
     def forget(self, version: str) -> None:
         """Free a version's pages, host copy and cached prefixes, once its requests have ended."""
@@ -141,9 +148,13 @@ class Engine:
         return self._scheduler.commit(step, wait())
 
     @staticmethod
-    def _grammar_masks(step: Step) -> dict[int, Ints]:
-        return {
-            chunk.batch_slot: sequence.constraint.mask()
-            for chunk, sequence in zip(step.plan.chunks, step.sequences, strict=True)
-            if sequence.constraint and chunk.samples and not sequence.finished
-        }
+    def _guide(step: Step) -> Guidance:
+        guidance = Guidance({}, {})
+        for chunk, sequence in zip(step.plan.chunks, step.sequences, strict=True):
+            attempt = step.attempts.get(sequence)
+            if attempt and attempt.num_unsure and not sequence.finished:
+                guidance.num_skipped[chunk.batch_slot] = attempt.num_skipped
+            if sequence.constraint and chunk.samples and not sequence.finished:
+                drafts = attempt.drafts if attempt else []
+                guidance.masks[chunk.batch_slot] = sequence.constraint.masks(drafts)
+        return guidance

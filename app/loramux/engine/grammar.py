@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -40,9 +40,23 @@ class Constraint:
         """Raises `RequestError` if the grammar turned out to be invalid."""
         return self._matcher.done() and self._matcher.result() is not None
 
-    def mask(self) -> NDArray[np.int32]:
-        """One bit for each token, lowest first, set where the token is allowed."""
+    def masks(self, drafts: Sequence[int] = ()) -> list[NDArray[np.int32]]:
+        """The mask for the next token, and one after each draft until a draft is ruled out."""
         matcher = self._matcher.result()
+        masks = [self._mask(matcher)]
+        for token_id in drafts:
+            word, bit = divmod(token_id, 32)
+            is_allowed = word < len(masks[-1]) and int(masks[-1][word]) >> bit & 1
+            if not is_allowed or token_id in self._stop_token_ids:
+                break
+            if len(masks) == 1:  # since llguidance cannot roll every grammar back
+                matcher = matcher.deep_copy()
+            matcher.consume_token(token_id)
+            masks.append(self._mask(matcher))
+        return masks
+
+    def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.int32]:
+        """One bit for each token, lowest first, set where the token is allowed."""
         bits = bytearray(matcher.compute_bitmask())
         may_end = matcher.is_accepting() or matcher.is_error()
         for token_id in self._stop_token_ids:

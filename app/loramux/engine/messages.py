@@ -32,10 +32,12 @@ class Request:
     """An llguidance grammar that the output must follow."""
     prompt_embeddings: Tensor | None = None
     """[prompt tokens, hidden size], in place of the embeddings of `prompt_token_ids`."""
+    predicted_token_ids: tuple[int, ...] = ()
+    """What the caller expects the output to be, as a source of drafts."""
 
 
 class Output(NamedTuple):
-    """One request's news from one step: a token, its end, or both.
+    """One piece of a request's news: a token, its end, or both.
 
     The last output of a request has a `finish_reason` or an `error`, unless it was aborted.
     """
@@ -50,6 +52,12 @@ class Output(NamedTuple):
     load_s: float = 0.0
     """How long the reads and uploads of its adapter took that have ended since it arrived."""
     error: LoramuxError | None = None
+    was_drafted: bool = False
+    num_rejected_drafts: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class EngineCounters:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     preemptions: int = 0
     adapter_reads: int = 0
     """Adapters read from the store into host memory."""

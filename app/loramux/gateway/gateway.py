@@ -151,6 +151,13 @@ class Gateway:
         for prompt in job.prompts:
             model.check_fits(prompt, job.params)
         job = within_limit(job, model)
+        if prediction := job.params.prediction:
+            encode = partial(model.tokenizer.encode_prediction, prediction, model.max_model_len)
+            job = dataclasses.replace(
+                job,
+                params=job.params.model_copy(update={"prediction": ()}),
+                predicted_token_ids=await asyncio.to_thread(encode),
+            )
         grammar = await self._grammars.write(job.grammar) if job.grammar else None
         mend = self.router.mend
         generation = Generation(model, job, grammar, self._router_client, self._engine, mend)

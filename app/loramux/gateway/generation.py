@@ -41,6 +41,8 @@ class TokenCounts(NamedTuple):
     prompt: int
     cached: int
     completion: int
+    accepted_drafts: int
+    rejected_drafts: int
 
 
 class Generation:
@@ -108,6 +110,8 @@ class Generation:
             prompt=sum(map(len, self.job.prompts)),
             cached=sum(each.num_cached_tokens for each in self.transcripts[:: self.job.n]),
             completion=sum(len(each.token_ids) for each in self.transcripts),
+            accepted_drafts=sum(each.num_accepted_drafts for each in self.transcripts),
+            rejected_drafts=sum(each.num_rejected_drafts for each in self.transcripts),
         )
 
     @property
@@ -163,6 +167,7 @@ class Generation:
             tenant=lease.tenant,
             cache_salt=self.job.cache_salt,
             grammar=self._grammar,
+            predicted_token_ids=self.job.predicted_token_ids,
         )
         noted = Attempt(index, queued_at=time.monotonic())
         self.model.record.attempts.append(noted)

@@ -28,6 +28,8 @@ class Job:
     """Among its tenant's requests in the router's queue, the lowest goes first."""
     max_prompt_tokens: int | None = None
     """How many of a prompt's last tokens `truncate` keeps. -1 leaves room for the output."""
+    predicted_token_ids: tuple[int, ...] = ()
+    """The gateway makes these from `params.prediction`."""
     text: TextOptions = field(default_factory=TextOptions)
 
     def truncate(self, prompt: list[int], max_model_len: int) -> list[int]:

@@ -13,6 +13,8 @@ from loramux.models.pages import KvShape, PageLayout
 from loramux.models.parallel import TensorParallel
 from loramux.models.spec import EMBEDDING, HEAD, LAYER_INPUT_PROJECTION, ModelSpec, Site
 
+MAX_MEDUSA_HEADS, MAX_MEDUSA_BLOCKS = 8, 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class Projection:
@@ -106,6 +108,10 @@ class ShardLayout:
         self.table_entries = {site: self._take_entry() for site in (EMBEDDING, HEAD)}
         self.token_row_entries = {site: self._take_entry() for site in (EMBEDDING, HEAD)}
         self.head_bias_entry = self._take_entry()
+        self.medusa_entries = [
+            self._take_entry(2 * MAX_MEDUSA_HEADS) for _ in range(MAX_MEDUSA_BLOCKS + 1)
+        ]
+        """For each block, then the vocabulary: head k's matrix is 2k on, and all biases 1 on."""
 
     def find_slice(self, site: Site) -> tuple[Projection, int]:
         """A linear layer's projection, and its index there."""
@@ -153,9 +159,9 @@ class ShardLayout:
         first = self.parallel.tp_rank * num_heads // size
         return slice(first * head_dim, (first + max(num_heads // size, 1)) * head_dim)
 
-    def _take_entry(self) -> int:
-        self.num_entries += 1
-        return self.num_entries - 1
+    def _take_entry(self, count: int = 1) -> int:
+        self.num_entries += count
+        return self.num_entries - count
 
 
 def shard_counts(spec: ModelSpec) -> list[int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _WARM_UP_ELEMENTS = (2**8, 2**16, 2**22)
 
@@ -38,6 +39,13 @@ class TensorParallel:
         gathered = x.new_empty(self.size, *x.shape)
         self.group.allgather([list(gathered)], [x.contiguous()]).wait()
         return gathered
+
+    def join_columns(self, x: Tensor, width: int) -> Tensor:
+        """From each shard's `share` of `width` columns, to them all."""
+        if self.size == 1:
+            return x
+        padded = functional.pad(x, (0, -(-width // self.size) - x.shape[1]))
+        return self.all_gather(padded).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
     def take_buffers(self, device: torch.device) -> None:
         """Make NCCL allocate its memory now, before the pool is sized from what is left.

@@ -16,7 +16,7 @@ from loramux.adapters.registry.registry import Entry, Registry
 from loramux.adapters.registry.roster import Edition, Roster
 from loramux.adapters.store.manifest import Manifest, Metadata, Revision
 from loramux.concurrency.tasks import Tasks
-from loramux.config import Settings, TenantTerms
+from loramux.config import DEFAULT_HEADS, DEFAULT_TENANT, Settings, TenantTerms
 from loramux.errors import DamagedAdapterError, UnavailableError
 from loramux.router.fleet import Fleet
 from loramux.router.listing import (
@@ -112,7 +112,9 @@ class Router:
         resident = report.status.pool_versions | report.status.host_versions
         leased = self._sessions.leased_versions
         pinned = set[str]().union(*self._names.pinned.values())
+        heads = self._names.get(DEFAULT_TENANT, DEFAULT_HEADS) if self._settings.medusa else None
         return Directive(
+            default_heads=self._names.store.ref(heads.version) if heads and heads.version else None,
             pinned=frozenset(map(self._names.store.ref, pinned)),
             obsolete=frozenset(
                 each for each in resident if not self._names.refers_to(each) and each not in leased

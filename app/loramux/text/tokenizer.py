@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_CHARACTERS_PER_TOKEN = 16  # more than text averages
+
 
 @dataclass(frozen=True)
 class Tokenizer:
@@ -92,6 +94,13 @@ class Tokenizer:
         encode = self.require_vocabulary().backend.encode_batch_fast
         token_ids: list[int] = _encode(encode, text, add_special_tokens).ids
         return token_ids
+
+    def encode_prediction(self, prediction: str | tuple[int, ...], most: int) -> tuple[int, ...]:
+        """Its first `most` tokens, since no output is longer."""
+        if prediction and isinstance(prediction, str):
+            text = prediction[: most * _CHARACTERS_PER_TOKEN]
+            return tuple(self.encode(text, add_special_tokens=False)[:most])
+        return () if isinstance(prediction, str) else prediction[:most]
 
     def locate_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode(text)` begins, in characters. An added BOS has no width."""

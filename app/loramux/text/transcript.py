@@ -53,6 +53,7 @@ class Transcript:
         self.finish_reason: FinishReason | None = None
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
         self.num_cached_tokens = 0
+        self.num_accepted_drafts = self.num_rejected_drafts = 0
         self._params, self._options = params, options
         self._num_prompt_tokens = num_prompt_tokens
         self._adapter_version = adapter_version
@@ -88,6 +89,8 @@ class Transcript:
             self.prompt_logprobs = output.prompt_logprobs
         if output.token_id is not None:
             self.token_ids.append(output.token_id)
+            self.num_accepted_drafts += output.was_drafted
+            self.num_rejected_drafts += output.num_rejected_drafts
             if output.logprobs:
                 self._logprobs.append(output.logprobs)
         text = self._decode(output)
@@ -162,6 +165,8 @@ class Transcript:
             adapter_version=self._adapter_version,
             num_prompt_tokens=self._num_prompt_tokens,
             num_cached_tokens=self.num_cached_tokens,
+            num_accepted_drafts=self.num_accepted_drafts,
+            num_rejected_drafts=self.num_rejected_drafts,
         )
 
 

@@ -60,7 +60,7 @@ class EngineHost:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._outboxes: dict[str, _Outbox] = {}
         self._owners: dict[str, _Outbox] = {}  # by request id
-        self._pinned: frozenset[AdapterRef] = frozenset()
+        self._pinned: tuple[frozenset[AdapterRef], AdapterRef | None] = frozenset(), None
         self._failure: str | None = None
         self._profiling: asyncio.Task[Trace] | None = None
         self._recording: Recording | None = None  # only the engine's thread touches this
@@ -110,9 +110,9 @@ class EngineHost:
         self._check()
         self._drop_silent_clients()
         if directive:
-            if directive.pinned != self._pinned:
-                self._pinned = directive.pinned
-                self._inbox.put(partial(self._engine.set_pinned, directive.pinned))
+            if (pinned := (directive.pinned, directive.default_heads)) != self._pinned:
+                self._pinned = pinned
+                self._inbox.put(partial(self._engine.set_pinned, *pinned))
             for version in directive.obsolete:
                 self._inbox.put(partial(self._engine.forget, version))
         num_unread = sum(len(outbox.rows) for outbox in self._outboxes.values())
@@ -161,7 +161,7 @@ class EngineHost:
             if outbox is None:  # aborted while this step ran
                 continue
             outbox.rows.append(output[:])
-            if output.finish_reason or output.error:
+            if output.is_last:
                 del self._owners[output.request_id]
         for outbox in self._outboxes.values():
             if outbox.rows:

@@ -128,6 +128,7 @@ class Directive:
     """The router's answer to a report: the state that the replica should bring about."""
 
     pinned: frozenset[AdapterRef] = field(default_factory=frozenset)
+    default_heads: AdapterRef | None = None
     obsolete: frozenset[str] = field(default_factory=frozenset)
     """Versions that it holds and should drop, since no name or request refers to them."""
     num_granted: int = 0

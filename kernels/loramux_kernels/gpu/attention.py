@@ -197,7 +197,7 @@ def _attention_kernel(
             tl.store(out_ptr + offsets, (total / denominator[:, None]).to(dtype), mask=inside)
         elif splits_ptr is not None:
             # Each split leaves its sums, and the last to arrive merges them, which saves a launch.
-            HEAD_STRIDE: tl.constexpr = GROUP * (BLOCK_DIM + 16)
+            HEAD_STRIDE: tl.constexpr = BLOCK_QUERIES * (BLOCK_DIM + 16)
             query_ptrs = splits_ptr + (tile * NUM_KV_HEADS + kv_head) * HEAD_STRIDE
             query_ptrs += queries * (BLOCK_DIM + 16)
             tl.store(query_ptrs[:, None] + dims, total, mask=in_tile[:, None])
@@ -234,6 +234,9 @@ def attention(
     block_dim = max(triton.next_power_of_2(head_dim), 16)
     out = torch.empty_like(queries)
 
+    def count_queries(work: Tiles) -> int:
+        return max(int(triton.next_power_of_2(work.max_rows * group)), 16)
+
     def launch(work: Tiles, splits: Tensor | None, shape: _Shape) -> None:
         # Wider or larger elements than the shapes were tuned for would overflow shared memory.
         shrinkage = max(block_dim * queries.element_size() // 256, 1)
@@ -257,15 +260,16 @@ def attention(
             NUM_KV_HEADS=num_kv_heads,
             GROUP=group,
             HEAD_DIM=head_dim,
-            BLOCK_QUERIES=max(triton.next_power_of_2(work.max_rows * group), 16),
+            BLOCK_QUERIES=count_queries(work),
             BLOCK_KEYS=16 if queries.dtype == torch.float32 else max(shape.keys // shrinkage, 16),
             BLOCK_DIM=block_dim,
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
         )
 
-    # For each split and head: the weighted values, then `row_max` and `row_sum`.
-    splits_shape = (len(tiles.decode.table), queries.shape[1], block_dim + 16)
+    # For each split and query: the weighted values, then `row_max` and `row_sum`.
+    num_queries = num_kv_heads * count_queries(tiles.decode)
+    splits_shape = (2 * columns.max_extra_decode_tiles(num_kv_heads), num_queries, block_dim + 16)
     splits = queries.new_empty(splits_shape, dtype=torch.float32)
     beside = tiles.prefill_stream if tiles.prefill else None
     if beside:

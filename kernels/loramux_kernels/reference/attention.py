@@ -132,12 +132,14 @@ def _attend_by_hand(
 
 def _batch_tiles(tiles: AttentionTiles) -> Iterator[Tensor]:
     """Tiles of one height that run as a padded batch: many decodes, or one prefill."""
-    decodes = tiles.decode.used()
-    decodes = decodes[decodes[:, FIRST_KEY] == 0]  # one tile for each sequence, the longest first
-    while len(decodes):
-        batch_size = max(_MAX_GATHERED_KEYS // (int(decodes[0, FIRST_POSITION]) + 1), 1)
-        yield decodes[:batch_size]
-        decodes = decodes[batch_size:]
+    table = tiles.decode.used()
+    table = table[table[:, FIRST_KEY] == 0]  # without the splits, and the longest first
+    for height in table[:, NUM_ROWS].unique():
+        decodes = table[table[:, NUM_ROWS] == height]
+        while len(decodes):
+            batch_size = max(_MAX_GATHERED_KEYS // (int(decodes[0, FIRST_POSITION]) + 1), 1)
+            yield decodes[:batch_size]
+            decodes = decodes[batch_size:]
     if tiles.prefill:
         yield from tiles.prefill.used()[:, None]
 

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from loramux.adapters.files import CONFIG, CONFIG_AND_WEIGHTS, list_adapter_files, refusal
+from loramux.adapters.files import (
+    CONFIG,
+    CONFIG_AND_WEIGHTS,
+    MEDUSA_FILES,
+    list_adapter_files,
+    refusal,
+)
 from loramux.adapters.peft.config import AdapterConfig, read_config
 from loramux.adapters.peft.experts import read_experts
 from loramux.adapters.peft.folded_scales import refuse_unfolded_norms
 from loramux.adapters.peft.keys import Module, drop_towers, group_by_module
 from loramux.adapters.peft.layers import read_layer
+from loramux.adapters.peft.medusa import read_medusa
 from loramux.adapters.peft.remedies import SAME_RUN
 from loramux.adapters.peft.scaling import Scaling
 from loramux.adapters.peft.tables import drops_tokens
@@ -52,7 +59,19 @@ def open_adapter(
 
 
 def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool) -> AdapterWeights:
-    _, file, *_ = list_adapter_files(folder, label)
+    names, weights = (
+        list_adapter_files(folder, label),
+        AdapterWeights(vocab_size=base.spec.vocab_size),
+    )
+    if CONFIG in names:
+        weights = _read_lora(folder, names[1], base, check_values)
+    for file in set(names).intersection(MEDUSA_FILES):
+        heads = read_medusa(folder / file, base.spec, check_values)
+        weights = dataclasses.replace(weights, medusa=heads)
+    return weights
+
+
+def _read_lora(folder: Path, file: str, base: Checkpoint, check_values: bool) -> AdapterWeights:
     config = read_config(folder)
     scaling = Scaling(config)
     tensors, num_in_towers = drop_towers(read_tensors(folder / file, check_values), file)

@@ -12,12 +12,14 @@ from pydantic import BaseModel, ConfigDict
 from loramux.adapters.files import (
     CONFIG,
     GENERATION_CONFIG,
+    MEDUSA_FILES,
     check_file,
     list_adapter_files,
     read_json_object,
     refusal,
 )
 from loramux.adapters.peft.config import read_config
+from loramux.errors import SettingsError
 from loramux.models.spec import EMBEDDING, HEAD, ModelSpec
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         if name.endswith(".jinja"):
             _check_text(folder / name)
     warnings = [*weights.notes, *_warn_of_no_effect(weights)]
-    if unknown := read_config(folder).unknown_fields:
+    if CONFIG in names and (unknown := read_config(folder).unknown_fields):
         warnings.append(f"{CONFIG}: unknown fields are ignored: {', '.join(unknown[:20])[:500]}")
     if "tokenizer.json" in names:
         excess = _count_tokens(folder / "tokenizer.json") - weights.vocab_size
@@ -77,7 +79,8 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         lora_ranks=tuple(sorted({delta.lora_rank for delta in deltas.values()})),
         targets=tuple(sorted(targets)),
         features=list_features(weights, spec),
-        num_parameters=sum(tensor.numel() for tensor in tensors),
+        num_parameters=sum(tensor.numel() for tensor in tensors)
+        + (weights.medusa.shape.num_weights if weights.medusa else 0),
         file_bytes=sum((folder / name).stat().st_size for name in names),
         vocab_size=weights.vocab_size,
         has_tokenizer="tokenizer.json" in names,
@@ -86,6 +89,12 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         stop_token_ids=_stop_token_ids(side.get(GENERATION_CONFIG, {}).get("eos_token_id")),
         warnings=tuple(warnings),
     )
+
+
+def require_heads(summary: AdapterSummary) -> None:
+    """For the source of the `medusa` setting."""
+    if "medusa" not in summary.features:
+        raise SettingsError(f"The source of medusa has no {' or '.join(MEDUSA_FILES)}", "medusa")
 
 
 def log_warnings(name: str, summary: AdapterSummary) -> None:
@@ -106,6 +115,7 @@ def list_features(weights: AdapterWeights, spec: ModelSpec) -> tuple[str, ...]:
         "token_rows": weights.token_rows,
         "added_tokens": weights.vocab_size > spec.vocab_size,
         "activated": weights.invocation_token_ids,
+        "medusa": weights.medusa,
     }
     return tuple(name for name, is_used in features.items() if is_used)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from loramux.adapters.files import PICKLE, check_file, check_size, refusal
+from loramux.adapters.files import check_file, check_size, refusal
 from loramux.adapters.limits import MAX_TENSORS
 
 _DTYPES = {
@@ -24,7 +24,7 @@ _SAVE_AGAIN = "Copy or save the adapter again"
 def read_tensors(path: Path, check_values: bool) -> dict[str, Tensor]:
     """Read a safetensors file or a pickle of float tensors; `check_values` refuses NaN and inf."""
     check_file(path)
-    tensors, blocks = _read_pickle(path) if path.name == PICKLE else _map_safetensors(path)
+    tensors, blocks = (_map_safetensors if path.suffix == ".safetensors" else _read_pickle)(path)
     if check_values and not all(map(_is_finite, blocks)):
         key = next(key for key, tensor in tensors.items() if not _is_finite(tensor))
         raise refusal(

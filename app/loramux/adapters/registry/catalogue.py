@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from loramux.adapters.peft.summary import log_warnings
+from loramux.adapters.peft.summary import AdapterSummary, log_warnings
 from loramux.adapters.ref import AdapterRef, check_name
 from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.sources.source import Source
@@ -41,6 +41,9 @@ class Catalogue:
             message = f"No adapter is named {name!r}{suggest(str(name), self.versions)}"
             raise UnknownAdapterError(message, "adapter")
         return self._store.ref(self.versions[name])
+
+    def describe(self, name: str) -> AdapterSummary:
+        return self._store.get(self.find(name).version).summary
 
     def composition(self, weights: Mapping[str, float]) -> Source:
         return self._store.composition(

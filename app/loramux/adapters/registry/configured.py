@@ -6,13 +6,13 @@ A swap or a rollback of such a name outlives restarts, until the content of its 
 import asyncio
 import logging
 
-from loramux.adapters.peft.summary import log_warnings
+from loramux.adapters.peft.summary import log_warnings, require_heads
 from loramux.adapters.ref import check_new_name
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.sources.source import Source
 from loramux.adapters.store.manifest import Manifest
-from loramux.config import DEFAULT_TENANT, Settings
+from loramux.config import DEFAULT_HEADS, DEFAULT_TENANT, Settings
 from loramux.errors import AdapterError, LoramuxError
 
 _MARK = "configured:"  # the fingerprint of such a name is "configured:<source>@<version>"
@@ -22,7 +22,9 @@ _log = logging.getLogger(__name__)
 
 async def register_configured(settings: Settings, names: NameIndex) -> None:
     """This also mends their versions and manifests, where those are damaged."""
-    await asyncio.gather(*(_register(settings, names, name) for name in settings.adapters))
+    await asyncio.gather(
+        *(_register(settings, names, name) for name in settings.configured_adapters)
+    )
 
 
 def is_configured(manifest: Manifest) -> bool:
@@ -31,14 +33,14 @@ def is_configured(manifest: Manifest) -> bool:
 
 def configured_source(settings: Settings, manifest: Manifest) -> Source | None:
     """The entry of the setting from which the name's current version came, if it did."""
-    source = settings.adapters.get(manifest.name)
+    source = settings.configured_adapters.get(manifest.name)
     if source and manifest.fingerprint == f"{_MARK}{source}@{manifest.version}":
         return parse_source(source)
     return None
 
 
 async def _register(settings: Settings, names: NameIndex, name: str) -> None:
-    source, old = settings.adapters[name], names.get(DEFAULT_TENANT, name)
+    source, old = settings.configured_adapters[name], names.get(DEFAULT_TENANT, name)
     mark = f"{_MARK}{source}@"
     try:
         check_new_name(name, settings.base_name)
@@ -49,6 +51,8 @@ async def _register(settings: Settings, names: NameIndex, name: str) -> None:
             raise AdapterError(f"Adapter {name!r}: {error.message}") from None
         _log.warning("Adapter %r stays as the store has it: %s", name, error)
         return
+    if name == DEFAULT_HEADS and settings.medusa:
+        require_heads(stored.summary)
     log_warnings(name, stored.summary)
     fingerprint = mark + stored.version
     if old is None or old.fingerprint != fingerprint:

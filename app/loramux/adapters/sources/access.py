@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 
-from loramux.adapters.files import CONFIG
+from loramux.adapters.files import MARKS
 from loramux.adapters.ref import is_valid_name
 from loramux.adapters.sources.folder import FolderSource, lies_within
 from loramux.adapters.sources.parse import is_hub_id, parse_source
@@ -26,8 +26,9 @@ class AdapterDirs:
             return None
         for root in self._roots:
             folder = root / name
-            has_config = os.path.isfile(folder / CONFIG)  # noqa: PTH113 - never raises
-            if has_config and lies_within(folder, self._roots):
+            # Unlike pathlib's, this test never raises.
+            is_marked = any(map(os.path.isfile, (folder / mark for mark in MARKS)))
+            if is_marked and lies_within(folder, self._roots):
                 return FolderSource(folder, self._roots)
         return None
 

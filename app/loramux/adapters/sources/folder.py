@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from loramux.adapters.files import (
     ADAPTER_FILES,
+    MEDUSA_CONFIG,
     check_size,
+    is_used,
     list_adapter_files,
     read_blocks,
     refusal,
@@ -58,6 +60,8 @@ class FolderSource:
             with suppress(OSError):
                 status = (self.folder / name).stat()
                 stamps[name] = FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if not is_used(MEDUSA_CONFIG, stamps):
+            stamps.pop(MEDUSA_CONFIG, None)
         return stamps
 
     def read_files(self) -> Files:

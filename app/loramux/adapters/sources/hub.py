@@ -15,7 +15,7 @@ from huggingface_hub import errors as hub_errors
 
 from loramux.adapters.files import (
     ADAPTER_FILES,
-    CONFIG,
+    MARKS,
     check_size,
     list_adapter_files,
     read_blocks,
@@ -92,12 +92,12 @@ class HubSource:
         )
 
     def _find_cached(self) -> dict[str, Path]:
-        try:
-            folder = self._get(CONFIG, revision=self.revision, local_files_only=True).parent
-        except hub_errors.LocalEntryNotFoundError:
-            cause = "HF_HUB_OFFLINE is set, and the hub's cache does not hold it"
-            raise refusal(self.label, cause, "Fetch it with `hf download` first") from None
-        return {name: folder / name for name in list_adapter_files(folder, self.label)}
+        for mark in MARKS:
+            with suppress(hub_errors.LocalEntryNotFoundError):
+                folder = self._get(mark, revision=self.revision, local_files_only=True).parent
+                return {name: folder / name for name in list_adapter_files(folder, self.label)}
+        cause = "HF_HUB_OFFLINE is set, and the hub's cache does not hold it"
+        raise refusal(self.label, cause, "Fetch it with `hf download` first")
 
     def _fetch(self, downloads: str) -> dict[str, Path]:
         """The client resumes a broken download by itself, but tries a listing only once."""

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from loramux.adapters.files import (
-    CONFIG,
     check_size,
+    is_adapter,
     list_stored_files,
     refusal,
     select_files,
@@ -25,8 +25,8 @@ class S3Source:
         storage = S3Storage(self.label)
         with self._explaining_failures():
             files = list_stored_files(storage, "")
-            folders = [] if CONFIG in files else storage.folders("")[-20:]
-            nested = [folder for folder in folders if CONFIG in storage.files(folder)]
+            folders = [] if is_adapter(files) else storage.folders("")[-20:]
+            nested = [folder for folder in folders if is_adapter(storage.files(folder))]
         if not files and not folders:
             raise refusal(self.label, "nothing is stored there", "Check the bucket and the prefix")
         names = select_files(files, self.label, nested)

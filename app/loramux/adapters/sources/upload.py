@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import BinaryIO
 
 from loramux.adapters.files import (
-    CONFIG,
+    MARKS,
     read_blocks,
     refusal,
     select_from_tree,
@@ -26,7 +26,7 @@ class UploadSource:
         if len(files) < len(self.files):
             raise refusal(self.label, "two of its files have the same path", "Send each once")
         # A browser sends a folder's files under the folder's name.
-        folders = {path.parent for path in files if path.name == CONFIG}
+        folders = {path.parent for path in files if path.name in MARKS}
         outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
         folder = outermost[0] if len(outermost) == 1 else PurePosixPath()
         for name in select_from_tree(files, folder, self.label):

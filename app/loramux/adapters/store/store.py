@@ -191,7 +191,7 @@ class AdapterStore:
     ) -> StoredVersion:
         """A warning about the base is not recorded, since the store may move to a copy of it."""
         base, summary = self._base.description, record.summary
-        if base and base.folded_by:
+        if base and base.folded_by and CONFIG in record.file_bytes:
             warnings = summary.warnings + warn_of_folded_scales(read_config(), base)
             summary = summary.model_copy(update={"warnings": warnings})
         return StoredVersion(version, summary)

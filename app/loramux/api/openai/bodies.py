@@ -48,6 +48,21 @@ class ResponseFormat(Body):
         return self
 
 
+class PredictedText(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: Items[PredictedText] | str
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class GenerationBody(Body):
     """What both routes take. `SamplingParams` checks the ranges of its fields."""
 
@@ -73,6 +88,7 @@ class GenerationBody(Body):
     stop_token_ids: Items[int] = Field([], max_length=limits.MAX_STOP_TOKENS)
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
+    prediction: Prediction | None = None
 
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -134,7 +150,7 @@ class GenerationBody(Body):
 
     def sampling_params(self, **overrides: int | None) -> SamplingParams:
         given = {name: getattr(self, name, None) for name in SamplingParams.model_fields}
-        values = given | overrides
+        values = given | overrides | {"prediction": self.prediction and self.prediction.text}
         if values["stop"] == "":
             del values["stop"]
         return SamplingParams(

@@ -65,7 +65,6 @@ class ChatBody(GenerationBody, TemplateFields):
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
     modalities: Items[Literal["text"]] = []
-    prediction: dict[str, Any] = {}  # a hint for speed, which changes no output
 
     # What `tools` and `tool_choice` replaced. The reply then has one `function_call`.
     functions: Items[Function] = Field([], max_length=limits.MAX_TOOLS)

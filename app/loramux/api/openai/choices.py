@@ -58,11 +58,11 @@ async def write_reply(
 
     def usage(counts: TokenCounts) -> dict[str, Any]:
         """To be called after the writers, which find the reasoning."""
-        counted = _usage(counts)
-        if chat:
-            reasoning = chat.count_reasoning_tokens()
-            counted["completion_tokens_details"] = {"reasoning_tokens": reasoning}
-        return counted
+        details = {"reasoning_tokens": chat.count_reasoning_tokens()} if chat else {}
+        if call.gateway.settings.speculation != "off":
+            details["accepted_prediction_tokens"] = counts.accepted_drafts
+            details["rejected_prediction_tokens"] = counts.rejected_drafts
+        return _usage(counts) | ({"completion_tokens_details": details} if details else {})
 
     def write_events(news: list[tuple[int, Completion]], counts: TokenCounts | None) -> bytes:
         chunks = [{**head, "choices": [choice(*each)]} for each in news]

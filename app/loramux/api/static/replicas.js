@@ -24,8 +24,12 @@ function showReplica(element, replica) {
     hits: counters.prompt_tokens
       ? formatShare(counters.cached_prompt_tokens, counters.prompt_tokens)
       : "–",
+    drafts: counters.draft_tokens
+      ? formatShare(counters.accepted_draft_tokens, counters.draft_tokens)
+      : "",
     preemptions: formatCount(counters.preemptions),
   });
+  slot(element, "drafting").hidden = !counters.draft_tokens;
   slot(element, "state").dataset.tone = TONES[state];
 
   for (const [use, numPages] of Object.entries(replica.pages)) {

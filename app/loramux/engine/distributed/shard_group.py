@@ -6,7 +6,7 @@ method and its arguments, and every other shard makes the same call on its own.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -17,12 +17,11 @@ from loramux.config import EngineSettings
 from loramux.engine.distributed.channel import Channel
 from loramux.engine.distributed.rendezvous import Address, Rendezvous
 from loramux.engine.scheduling.adapter_manager import Transfer
-from loramux.engine.scheduling.plan import StepPlan, StepResult
+from loramux.engine.scheduling.plan import Guidance, StepPlan, StepResult
 from loramux.engine.worker import sizing
 from loramux.engine.worker.shard import Shard
 from loramux.models.description import ModelDescription
 from loramux.models.parallel import TensorParallel
-from loramux_kernels.tiles import Ints
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -54,8 +53,8 @@ class ShardGroup:
     def forward(self, plan: StepPlan) -> None:
         self.num_graph_steps += self._on_every_shard(Shard.forward, plan)
 
-    def sample(self, masks: Mapping[int, Ints]) -> Callable[[], StepResult]:
-        return self._on_every_shard(Shard.sample, masks).wait
+    def sample(self, guidance: Guidance) -> Callable[[], StepResult]:
+        return self._on_every_shard(Shard.sample, guidance).wait
 
     def read(self, ref: AdapterRef) -> None:
         self._on_every_shard(Shard.read, ref)

@@ -5,6 +5,7 @@ This is bookkeeping only, on shard 0. Each shard's `AdapterLoader` moves the byt
 
 from __future__ import annotations
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -12,12 +13,15 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from loramux.adapters.ref import AdapterRef
+from loramux.adapters.weights import HeadsShape
 from loramux.engine.messages import EngineCounters
 from loramux.engine.scheduling.page_pool import PagePool
 from loramux.errors import LoramuxError
 
 MAX_READS = 8
 MAX_UPLOADS = 8
+
+_log = logging.getLogger(__name__)
 
 
 class PackedInfo(NamedTuple):
@@ -27,6 +31,9 @@ class PackedInfo(NamedTuple):
     host_bytes: int
     vocab_size: int
     invocation_token_ids: tuple[int, ...]
+    heads: HeadsShape | None = None
+    changes_model: bool = True
+    """False for Medusa heads alone, whose requests run as the base model's."""
 
 
 class Transfer(NamedTuple):
@@ -124,6 +131,11 @@ class AdapterManager:
         for adapter in earlier | self._pins:
             self._settle(adapter)
 
+    def find_pinned(self, ref: AdapterRef) -> Adapter | None:
+        """That adapter, if it is in the pool to stay."""
+        adapter = self._adapters.get(ref.version)
+        return adapter if adapter and adapter.resident and adapter in self._pins else None
+
     def forget(self, version: str) -> None:
         """Drop a version from every tier as soon as nothing uses it."""
         if adapter := self._adapters.get(version):
@@ -196,6 +208,7 @@ class AdapterManager:
             held = [pin for pin, granted in self._pins.items() if granted or pin is adapter]
             pages = sum(pin.info.num_pages for pin in held if pin.info)
             if len(held) > self._max_pins or 2 * pages > self._pool.num_pages:
+                _log.warning("Version %s stays unpinned, for lack of room", adapter.ref.version)
                 del self._pins[adapter]
                 return False
             self._pins[adapter] = True

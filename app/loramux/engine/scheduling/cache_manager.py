@@ -118,39 +118,37 @@ class CacheManager:
             self._grant(sequence, group, first, blocks, changes)
         if self._shape.state_pages:
             self._start_state(sequence, prefix, changes)
-        self.extend(sequence, changes)
+        self.extend(sequence, sequence.num_computed_tokens, sequence.num_tokens, changes)
 
-    def trim(self, sequence: Sequence) -> int:
-        """Give back what has fallen behind each window. Returns how many pages `extend` needs."""
+    def trim(self, sequence: Sequence, start: int, end: int) -> int:
+        """Give back what lies behind the windows at `start`; count the pages missing to `end`."""
         needed = 0
         for index, group in enumerate(self._groups):
             blocks, first = sequence.blocks[index], sequence.first_blocks[index]
-            needed += (
-                self._end_block(sequence, group) - first - len(blocks)
-            ) * group.pages_per_block
-            if group.window and (
-                behind := self._first_block(group, sequence.num_computed_tokens) - first
-            ):
+            num_missing = self._end_block(group, start, end) - first - len(blocks)
+            needed += max(num_missing, 0) * group.pages_per_block
+            if group.window and (behind := self._first_block(group, start) - first):
                 self.offer(sequence)
                 self._prefixes.release(blocks[:behind])
                 del blocks[:behind]
                 sequence.first_blocks[index] += behind
         return needed
 
-    def extend(self, sequence: Sequence, changes: PageChanges) -> None:
-        """Move `sequence.room` on. The sequence must then get a chunk in this plan."""
+    def extend(self, sequence: Sequence, start: int, end: int, changes: PageChanges) -> None:
+        """Move `sequence.room` on towards `end`, for a chunk of this plan that is at `start`."""
         room = NEVER
         for group, first, blocks in zip(
             self._groups, sequence.first_blocks, sequence.blocks, strict=True
         ):
-            held, end = first + len(blocks), self._end_block(sequence, group)
-            pages = iter(self._pool.allocate((end - held) * group.pages_per_block))
+            held = first + len(blocks)
+            num_missing = max(self._end_block(group, start, end) - held, 0)
+            pages = iter(self._pool.allocate(num_missing * group.pages_per_block))
             added = list(zip(*[pages] * group.pages_per_block, strict=True))
             self._grant(sequence, group, held, added, changes)
             blocks += added
-            room = min(room, end * self._page_tokens)
+            room = min(room, (held + num_missing) * self._page_tokens)
         if sequence.state:
-            if self.snapshots.next_position(sequence) == sequence.num_computed_tokens:
+            if self.snapshots.next_position(sequence) == start:
                 changes.copies += self.snapshots.take(sequence)
             room = min(room, self.snapshots.next_position(sequence))
         sequence.room = room
@@ -218,10 +216,9 @@ class CacheManager:
         """The first in the window of the token at `position`."""
         return max(position + 1 - group.window, 0) // self._page_tokens
 
-    def _end_block(self, sequence: Sequence, group: _Group) -> int:
-        end = sequence.num_tokens
+    def _end_block(self, group: _Group, start: int, end: int) -> int:
         if group.window:
-            end = min(end, sequence.num_computed_tokens + self._max_chunk)
+            end = min(end, start + self._max_chunk)
         return -(-end // self._page_tokens)
 
     def _shares_prefixes(self, sequence: Sequence) -> bool:

@@ -11,6 +11,8 @@ from loramux.sampling import SamplingParams
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from loramux_kernels.tiles import Ints
+
 
 @dataclass(frozen=True)
 class NewSequence:
@@ -53,6 +55,21 @@ class Chunk(NamedTuple):
     long_rope: bool
 
 
+class Draft(NamedTuple):
+    """What speculation adds to one chunk. `drafting/speculator.py` has the scheme."""
+
+    chunk: int
+    """Its index in the plan."""
+    num_drafts: int
+    """That many of the chunk's last tokens are guesses. Each is a row that samples too."""
+    follows_drafts: bool
+    """Whether the device must move it on, by as many drafts as it accepted in the step before."""
+    guess: list[int]
+    """From the position after the chunk's first. Empty if Medusa heads left one on the device."""
+    heads_slot: int
+    """The adapter slot whose heads guess for the next step, or 0."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     new_sequences: list[NewSequence]
@@ -61,6 +78,25 @@ class StepPlan:
     """Ordered by adapter slot."""
     page_copies: list[PageCopy] = field(default_factory=list)
     """Made in order, before the chunks run."""
+    drafts: list[Draft] = field(default_factory=list)
+
+
+class Guidance(NamedTuple):
+    """What sampling needs that was unknown until the step before had ended. All by batch slot."""
+
+    masks: dict[int, list[Ints]]
+    """A grammar's: for the next token, then after each draft that it allows."""
+    num_skipped: dict[int, int]
+    """How far the device moved each chunk that follows drafts."""
+
+
+class Verdict(NamedTuple):
+    """What came of one `Draft`."""
+
+    accepted: list[tuple[int, TokenLogprobs | None]]
+    """These come before the chunk's own token."""
+    guesses: list[int]
+    """Its heads', for the positions after that token."""
 
 
 @dataclass(frozen=True)
@@ -71,3 +107,5 @@ class StepResult:
     """By batch slot, for those who asked."""
     prompt_logprobs: dict[int, list[TokenLogprobs]]
     """By batch slot: the logprobs of the prompt tokens that follow each of the chunk's tokens."""
+    verdicts: dict[int, Verdict] = field(default_factory=dict)
+    """By batch slot."""

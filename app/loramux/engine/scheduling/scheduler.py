@@ -1,13 +1,16 @@
 """Which tokens run in the next step. Plain Python over integers: it touches no tensor."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from loramux.engine.messages import EngineCounters, Output
-from loramux.engine.scheduling.adapter_manager import AdapterManager
+from loramux.engine.scheduling.adapter_manager import Adapter, AdapterManager
 from loramux.engine.scheduling.cache_manager import CacheManager, PageChanges
+from loramux.engine.scheduling.drafting.policy import DraftLimits
+from loramux.engine.scheduling.drafting.speculator import Attempt, Speculator
 from loramux.engine.scheduling.page_pool import PagePool
-from loramux.engine.scheduling.plan import Chunk, NewSequence, StepPlan, StepResult
+from loramux.engine.scheduling.plan import Chunk, NewSequence, StepPlan, StepResult, Verdict
 from loramux.engine.scheduling.prefix_cache import PrefixCache
 from loramux.engine.scheduling.sequence import NEVER, Sequence
 from loramux.engine.scheduling.waiting import WaitingQueue
@@ -28,6 +31,8 @@ class SchedulerLimits:
     long_rope_threshold: int | None = None
     balanced_tokens: int = NEVER
     """How many tokens take a step as long to compute as its weights take to read."""
+    drafts: DraftLimits | None = None
+    """None without speculation."""
 
 
 class Step(NamedTuple):
@@ -35,6 +40,7 @@ class Step(NamedTuple):
 
     plan: StepPlan
     sequences: list[Sequence]
+    attempts: dict[Sequence, Attempt]
 
 
 @dataclass
@@ -69,6 +75,9 @@ class Scheduler:
         )
         self._adapters = adapters
         self._counters = counters
+        self._speculator = None
+        if limits.drafts:
+            self._speculator = Speculator(limits.drafts, limits.long_rope_threshold, counters)
         self._free_batch_slots = list(reversed(range(limits.max_sequences)))
         self._unrunnable: list[tuple[Sequence, Output]] = []  # each with its last output
         self.waiting = WaitingQueue(window=2 * limits.max_sequences)
@@ -90,7 +99,7 @@ class Scheduler:
         if sequence.adapter:
             self._adapters.release(sequence.adapter)
 
-    def schedule(self) -> tuple[Step | None, list[Output]]:
+    def schedule(self, default_heads: Adapter | None) -> tuple[Step | None, list[Output]]:
         """Plan the next step, if anything can run. Also returns the requests that never can."""
         plan = _PlanSoFar(self._budget())
         self._cache.snapshots.release_copied()
@@ -102,9 +111,16 @@ class Scheduler:
         if not plan.work:
             return None, endings
         plan.work.sort(key=lambda item: item[0].adapter_slot)
+        drafts, attempts = (
+            self._speculator.add_drafts(
+                plan.work, plan.budget, default_heads, partial(self._make_room_for_drafts, plan)
+            )
+            if self._speculator
+            else ([], {})
+        )
         chunks = [chunk for chunk, _ in plan.work]
-        whole = StepPlan(plan.new_sequences, plan.pages.grants, chunks, plan.pages.copies)
-        return Step(whole, [sequence for _, sequence in plan.work]), endings
+        whole = StepPlan(plan.new_sequences, plan.pages.grants, chunks, plan.pages.copies, drafts)
+        return Step(whole, [sequence for _, sequence in plan.work], attempts), endings
 
     def commit(self, step: Step, result: StepResult) -> list[Output]:
         """Apply a step's result, which is judged against its own plan, not the present state."""
@@ -117,12 +133,17 @@ class Scheduler:
             if chunk.scores_prompt and sequence.prompt_logprobs is not None:
                 scores = result.prompt_logprobs.get(chunk.batch_slot, [])
                 sequence.prompt_logprobs[chunk.first_position + 1 :] = scores
-            if token_id is not None:
-                output = sequence.accept(token_id, result.logprobs.get(chunk.batch_slot))
-                outputs.append(output)
-                self._counters.generated_tokens += output.token_id is not None
-                if output.finish_reason or output.error:
-                    self.finish(sequence)
+            if token_id is None:
+                continue
+            logprobs = result.logprobs.get(chunk.batch_slot)
+            if self._speculator and (attempt := step.attempts.get(sequence)):
+                verdict = result.verdicts.get(chunk.batch_slot) or Verdict([], [])
+                outputs += self._speculator.settle(attempt, verdict, token_id, logprobs)
+            else:
+                outputs.append(sequence.accept(token_id, logprobs))
+            if outputs[-1].is_last:
+                self.finish(sequence)
+        self._counters.generated_tokens += sum(each.token_id is not None for each in outputs)
         return outputs
 
     def _budget(self) -> int:
@@ -150,14 +171,15 @@ class Scheduler:
                 self._preempt(sequence)
                 continue
             if sequence.num_tokens > sequence.room:
-                needed = self._cache.trim(sequence)
+                start, end = sequence.num_computed_tokens, sequence.num_tokens
+                needed = self._cache.trim(sequence, start, end)
                 # The newest go first, and none of them has a chunk in this plan yet.
                 while self._pool.num_available < needed and sequence.batch_slot is not None:
                     self._preempt(next(reversed(self.running)))
                     had_room = False
                 if sequence.batch_slot is None:
                     continue
-                self._cache.extend(sequence, plan.pages)
+                self._cache.extend(sequence, start, end, plan.pages)
             self._add_chunk(sequence, plan)
         return had_room
 
@@ -263,6 +285,14 @@ class Scheduler:
         if end >= (sequence.num_offered_blocks + 1) * self._limits.page_tokens:
             self._cache.offer(sequence)
 
+    def _make_room_for_drafts(
+        self, plan: _PlanSoFar, sequence: Sequence, start: int, end: int
+    ) -> bool:
+        """They take only pages that are to spare."""
+        if end > sequence.room and self._fits(self._cache.trim(sequence, start, end)):
+            self._cache.extend(sequence, start, end, plan.pages)
+        return end <= sequence.room
+
     def _fits(self, num_pages: int) -> bool:
         """A block is left for each running sequence to grow into, so that preemption stays rare."""
         spare_pages = len(self.running) * self._limits.cache.pages_per_block
@@ -277,6 +307,8 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.batch_slot is not None
         self._cache.stop(sequence)
+        if self._speculator:
+            self._speculator.stop(sequence)
         if sequence.adapter:
             self._adapters.stop_running(sequence.adapter)
         del self.running[sequence]

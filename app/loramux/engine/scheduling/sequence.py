@@ -35,6 +35,8 @@ class Sequence:
         wanted_length = NEVER if max_tokens is None else self.num_prompt_tokens + max_tokens
         self.final_length = min(wanted_length, max_model_len)
         self.stop_token_ids = frozenset(request.params.stop_token_ids)
+        self.num_unsure = 0
+        """Drafts in flight. No count here includes them until they have been accepted."""
         self.constraint: Constraint | None = None
         self.finished = False
 
@@ -67,7 +69,7 @@ class Sequence:
         check_token_ids(self.request, info.vocab_size)
         invocation = list(info.invocation_token_ids)
         if not invocation:
-            self.adapter_start = 0
+            self.adapter_start = 0 if info.changes_model else NEVER
             return
         if self.request.prompt_embeddings is not None:
             raise RequestError("An activated LoRA needs a prompt of tokens, not of embeddings")
@@ -137,6 +139,7 @@ def check_token_ids(request: Request, vocab_size: int) -> None:
     """Refuse a request that names a token which its model, with its adapter, does not have."""
     named = {
         "prompt": [*request.prompt_token_ids, *request.generated_token_ids],
+        "prediction": list(request.predicted_token_ids),
         "logit_bias": list(request.params.logit_bias),
         "stop_token_ids": list(request.params.stop_token_ids),
     }

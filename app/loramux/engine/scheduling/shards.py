@@ -4,15 +4,14 @@
 books, or only take time, under the same engine.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
 from loramux.engine.messages import EngineLimits
 from loramux.engine.scheduling.adapter_manager import Loader
-from loramux.engine.scheduling.plan import StepPlan, StepResult
+from loramux.engine.scheduling.plan import Guidance, StepPlan, StepResult
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.models.description import ModelDescription
-from loramux_kernels.tiles import Ints
 
 
 class Shards(Loader, Protocol):
@@ -28,8 +27,8 @@ class Shards(Loader, Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Start running the model on a plan's tokens."""
 
-    def sample(self, masks: Mapping[int, Ints]) -> Callable[[], StepResult]:
-        """Start choosing tokens, under grammars' `masks` by batch slot. Call the result to wait."""
+    def sample(self, guidance: Guidance) -> Callable[[], StepResult]:
+        """Start choosing tokens. Call the result to wait for them."""
 
     def idle(self) -> None:
         """Let a moment pass: every request is waiting for its adapter or its grammar."""

@@ -100,6 +100,8 @@ class AdapterLoader:
             host_bytes=packed.lines.nbytes + packed.descriptor.nbytes,
             vocab_size=packed.profile.vocab_size,
             invocation_token_ids=packed.profile.invocation_token_ids,
+            heads=packed.profile.heads,
+            changes_model=packed.profile.changes_model,
         )
         return Transfer(ref.version, time.monotonic() - started_s, info)
 

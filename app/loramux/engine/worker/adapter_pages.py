@@ -42,6 +42,8 @@ class AdapterPages:
             descriptors=pool.new_zeros(num_slots, layout.num_entries, 2, dtype=torch.int32),
         )
         self.lora_ranks = np.zeros(num_slots, np.int32)
+        self.heads_shapes = np.zeros((num_slots, 3), np.int32)
+        """Of each slot's Medusa heads: their number, their blocks, whether they are version 1."""
         self._has_vectors = np.zeros(num_slots, bool)
         self._changes_table = {site: np.zeros(num_slots, bool) for site in (EMBEDDING, HEAD)}
         self._profiles: dict[int, AdapterProfile] = {}
@@ -51,6 +53,7 @@ class AdapterPages:
         """Record who is moving into a slot. No step uses the slot until `map` has run too."""
         self._profiles[slot] = profile
         self.lora_ranks[slot] = profile.max_lora_rank
+        self.heads_shapes[slot] = profile.heads[:3] if profile.heads else 0
         self._has_vectors[slot] = profile.has_vectors
         for site, changes in self._changes_table.items():
             change = profile.table_changes.get(site)
@@ -93,14 +96,11 @@ class AdapterPages:
     def adapter_batch(self, row_slots: Ints) -> AdapterBatch:
         """Describe rows that run outside the graphs."""
         height = self._kernels.lora_tile_rows(1)
-        shrink, expand = (
-            Tiles(
-                to_device(table, self._device),
-                to_device(np.array([len(table)], np.int32), self._device),
-                height,
-                num_programs=max(len(table), 1),
-            )
-            for table in lora_tiles(row_slots, self.lora_ranks, height)
-        )
+        tables = lora_tiles(row_slots, self.lora_ranks, height)
+        shrink, expand = (self.upload_tiles(table, height) for table in tables)
         work = LoraTiles(shrink, expand, self.max_lora_rank(row_slots) or RANK_BLOCK)
         return AdapterBatch(self.paged, to_device(row_slots, self._device), work, has_vectors=True)
+
+    def upload_tiles(self, table: Ints, max_rows: int) -> Tiles:
+        count = to_device(np.array([len(table)], np.int32), self._device)
+        return Tiles(to_device(table, self._device), count, max_rows, max(len(table), 1))

@@ -1,24 +1,22 @@
 """From a plan's chunks to the `Batch` that the model reads, in one copy to the device."""
 
-from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.engine.scheduling.plan import Chunk
+from loramux.engine.scheduling.drafting.policy import MAX_DRAFT_ROWS
 from loramux.engine.worker.adapter_pages import AdapterPages
 from loramux.engine.worker.batch_slots import BatchSlots
-from loramux.engine.worker.copies import staged
+from loramux.engine.worker.chunks import Chunks
+from loramux.engine.worker.copies import staged, to_device
 from loramux.models.batch import AdapterBatch, Batch
 from loramux.models.blocks.parts import Parts
 from loramux.models.layout import Heads
 from loramux_kernels import tiles
 from loramux_kernels.interface import AttentionTiles, SequenceTiles, TokenPlaces
-from loramux_kernels.tiles import TILE_COLUMNS, Ints, LoraTiles, Tiles
+from loramux_kernels.tiles import BATCH_SLOT, TILE_COLUMNS, Ints, LoraTiles, Tiles
 
 _ROW_FIELDS = ("batch_slots", "positions", "rope_rows", "slots")
 _ALIGNMENT = 4  # in int32s; Triton compiles a kernel again for a pointer off a 16-byte boundary
@@ -39,22 +37,6 @@ class BatchShape(NamedTuple):
     has_vectors: bool
 
 
-class Chunks:
-    """A plan's chunks as columns."""
-
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        flat = np.fromiter(chain.from_iterable(chunks), np.int32)
-        table = flat.reshape(-1, len(Chunk._fields)).T
-        self.slots, self.batch_slots, self.first_positions, self.lengths = table[:4]
-        self.samples, self.scores_prompt, self.long_rope = table[4:].astype(bool)
-        self.end_rows = np.cumsum(self.lengths, dtype=np.int32)
-        self.first_rows = self.end_rows - self.lengths
-        self.num_rows = int(self.lengths.sum())
-
-    def per_row(self, column: Ints | NDArray[np.bool_]) -> Ints:
-        return np.repeat(column.astype(np.int32), self.lengths)
-
-
 class _Runs(NamedTuple):
     """Some of those chunks."""
 
@@ -69,6 +51,7 @@ class _AttentionLists(NamedTuple):
 
     decode: str
     prefill: str
+    decode_rows: int
     prefill_rows: int
     extra_decodes: int
     arrivals: Tensor
@@ -101,10 +84,14 @@ class BatchBuffer:
             group = heads.num_heads // heads.num_kv_heads
             height = kernels.prefill_tile_rows(group, heads.head_dim, parts.dtype)
             extra = tiles.max_extra_decode_tiles(heads.num_kv_heads)
-            arrivals = self._token_ids.new_zeros(max_sequences + extra, heads.num_kv_heads)
-            names = _AttentionLists(f"decode {heads}", f"prefill {heads}", height, extra, arrivals)
+            num_decodes = max_sequences + MAX_DRAFT_ROWS + extra
+            arrivals = self._token_ids.new_zeros(num_decodes, heads.num_kv_heads)
+            heights = tiles.decode_tile_rows(group), height
+            names = _AttentionLists(
+                f"decode {heads}", f"prefill {heads}", *heights, extra, arrivals
+            )
             self._attention[heads] = names
-            capacities[names.decode] = max_sequences + extra
+            capacities[names.decode] = num_decodes
             capacities[names.prefill] = max_sequences + max_rows // height
         if self._states:
             capacities |= dict.fromkeys(("recurrent decode", "recurrent prefill"), max_sequences)
@@ -128,7 +115,7 @@ class BatchBuffer:
         """The smallest shape that holds these chunks."""
         return BatchShape(
             chunks.num_rows,
-            has_prefill=chunks.num_rows > len(chunks.lengths),
+            has_prefill=not chunks.decodes.all(),
             max_lora_rank=self._adapters.max_lora_rank(chunks.slots),
             has_vectors=self._adapters.any_has_vectors(chunks.slots),
         )
@@ -145,14 +132,14 @@ class BatchBuffer:
             region[: len(values)] = values
             region[len(values) : shape.num_rows] = -1 if name == "batch_slots" else 0
 
-        single = chunks.lengths == 1
+        single = chunks.decodes
         columns = (chunks.first_rows, chunks.lengths, chunks.batch_slots, chunks.first_positions)
         decodes = _Runs(*(column[single] for column in columns))
         prefills = _Runs(*(column[~single] for column in columns)) if shape.has_prefill else None
         lists = {}  # in the order of their regions
         for heads, names in self._attention.items():
             lists[names.decode] = tiles.decode_tiles(
-                decodes.first_rows, decodes.batch_slots, decodes.first_positions, heads.num_kv_heads
+                *decodes, names.decode_rows, heads.num_kv_heads
             )
             if prefills:
                 lists[names.prefill] = tiles.prefill_tiles(*prefills, names.prefill_rows)
@@ -171,6 +158,22 @@ class BatchBuffer:
             self._host[self._regions[name]][: table.size] = table.ravel()
             end = self._regions[name].start + table.size
         self._device[:end].copy_(staged(self._host[:end], self._device.device), non_blocking=True)
+
+    def move_on(self, chunks: Chunks, num_accepted: Tensor) -> None:
+        """Add `num_accepted`, by batch slot, to the positions of the chunks that follow drafts."""
+        rows = np.flatnonzero(chunks.per_row(chunks.follows_drafts))
+        row_slots = chunks.per_row(chunks.batch_slots)[rows]
+        cells = [self._regions[name].start + rows for name in ("positions", "rope_rows")]
+        batch_slots = [row_slots, row_slots]
+        for names in self._attention.values():
+            region, count = self._regions[names.decode], self._regions[f"{names.decode}_count"]
+            table = self._host[region].reshape(-1, TILE_COLUMNS)[: self._host[count.start]]
+            moved, columns = tiles.position_cells(table, np.isin(table[:, BATCH_SLOT], row_slots))
+            cells.append(region.start + moved * TILE_COLUMNS + columns)
+            batch_slots.append(table[moved, BATCH_SLOT])
+        indices = np.stack([np.concatenate(cells), np.concatenate(batch_slots)])
+        on_device = to_device(indices, self._device.device)
+        self._device.index_add_(0, on_device[0], num_accepted[on_device[1]])
 
     def field(self, name: str, num_rows: int) -> Tensor:
         """One of the rows' fields, on the device."""
@@ -204,9 +207,8 @@ class BatchBuffer:
 
     def _view_attention(self, heads: Heads, shape: BatchShape) -> AttentionTiles:
         names, prefill = self._attention[heads], None
-        decode = self._list(
-            names.decode, 1, min(shape.num_rows, self._max_sequences) + names.extra_decodes
-        )
+        num_programs = min(shape.num_rows, self._max_sequences) + names.extra_decodes
+        decode = self._list(names.decode, names.decode_rows, num_programs)
         if shape.has_prefill:
             num_programs = shape.num_rows // names.prefill_rows + 2
             prefill = self._list(names.prefill, names.prefill_rows, num_programs)

@@ -5,6 +5,7 @@ import torch
 
 from loramux.engine.scheduling.plan import NewSequence, StepPlan
 from loramux.engine.worker.copies import staged, to_device
+from loramux.models.layout import MAX_MEDUSA_HEADS
 from loramux.models.pages import PAGE_TOKENS, CacheShape
 
 
@@ -19,9 +20,8 @@ class BatchSlots:
         self, max_sequences: int, max_model_len: int, cache: CacheShape, device: torch.device
     ) -> None:
         self._device = device
-        self.token_ids = torch.zeros(
-            max_sequences, max_model_len + 1, dtype=torch.int32, device=device
-        )
+        width = max_model_len + 1 + MAX_MEDUSA_HEADS  # heads guess past the end too
+        self.token_ids = torch.zeros(max_sequences, width, dtype=torch.int32, device=device)
         num_tables = cache.pages_per_block + bool(cache.state_pages)
         max_pages = max(-(-max_model_len // PAGE_TOKENS), cache.state_pages)
         self.block_tables = self.token_ids.new_zeros(num_tables, max_sequences, max_pages)

@@ -1,20 +1,22 @@
 """One shard's part of a step. It queues work on the device and never waits for it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loramux.engine.scheduling.plan import StepPlan, StepResult
+from loramux.engine.scheduling.plan import Draft, Guidance, StepPlan
 from loramux.engine.worker.adapter_pages import AdapterPages
-from loramux.engine.worker.batch_buffer import BatchBuffer, Chunks
+from loramux.engine.worker.batch_buffer import BatchBuffer
 from loramux.engine.worker.batch_slots import BatchSlots
+from loramux.engine.worker.chunks import Chunks
 from loramux.engine.worker.copies import staged, to_device, to_host
 from loramux.engine.worker.graphs import StepGraphs
 from loramux.engine.worker.logprobs import PendingLogprobs
+from loramux.engine.worker.pending import PendingResult
 from loramux.engine.worker.sampler import Sampler
+from loramux.engine.worker.verifier import Verifier
 from loramux.models.decoder import Decoder
 from loramux.models.spec import EMBEDDING, HEAD
 from loramux_kernels.tiles import Ints
@@ -23,37 +25,16 @@ _SCORED_ROWS_AT_ONCE = 256  # bounds the logits that prompt logprobs hold at one
 
 
 @dataclass(frozen=True)
-class PendingResult:
-    """A step's result on its way to the host."""
-
-    token_ids: Tensor | None
-    logprob_batch_slots: list[int]
-    logprobs: PendingLogprobs | None
-    prompt_logprobs: dict[int, list[PendingLogprobs]]
-    done: torch.cuda.Event | None
-
-    def wait(self) -> StepResult:
-        if self.done:
-            self.done.synchronize()
-        logprobs = self.logprobs.read() if self.logprobs else []
-        return StepResult(
-            [] if self.token_ids is None else self.token_ids.tolist(),
-            dict(zip(self.logprob_batch_slots, logprobs, strict=True)),
-            {
-                batch_slot: [row for block in blocks for row in block.read()]
-                for batch_slot, blocks in self.prompt_logprobs.items()
-            },
-        )
-
-
-@dataclass(frozen=True)
 class _Forwarded:
     """A step between its forward pass and its sampling."""
 
-    batch_slots: Ints
-    positions: Ints
-    """Of the tokens to be sampled."""
+    chunks: Chunks
+    drafts: list[Draft]
+    inputs: Tensor
+    """Each row's token."""
+    hidden: Tensor
     logits: Tensor | None
+    """Both of the sampled rows."""
     prompt_logprobs: dict[int, list[PendingLogprobs]]
 
 
@@ -67,6 +48,7 @@ class Runner:
         adapters: AdapterPages,
         buffer: BatchBuffer,
         sampler: Sampler,
+        verifier: Verifier,
         graphs: StepGraphs | None,
     ) -> None:
         self._model = model
@@ -74,6 +56,7 @@ class Runner:
         self._adapters = adapters
         self._buffer = buffer
         self._sampler = sampler
+        self._verifier = verifier
         self._graphs = graphs
         self._device = batch_slots.token_ids.device
         self._forwarded: _Forwarded | None = None
@@ -83,56 +66,56 @@ class Runner:
         self._batch_slots.apply(plan)
         for new in plan.new_sequences:
             self._sampler.admit(new)
-        chunks = Chunks(plan.chunks)
+        chunks = Chunks(plan)
         needed = self._buffer.measure(chunks)
         captured = self._graphs.find(needed) if self._graphs else None
         self._buffer.fill(chunks, captured or needed)
-        if self._graphs and captured:
-            hidden = self._graphs.replay(self._embed(chunks), captured)
-        else:
-            hidden = self._model(self._embed(chunks), self._buffer.view(needed))
-
-        logits, samples = None, chunks.samples
-        if samples.any():
-            last_rows = hidden
-            if samples.sum() < chunks.num_rows:
-                last_rows = hidden.index_select(
-                    0, to_device(chunks.end_rows[samples] - 1, self._device)
-                )
-            logits = self._logits(last_rows, chunks.slots[samples])
-        scored = np.flatnonzero(chunks.scores_prompt).tolist()
-        self._forwarded = _Forwarded(
-            chunks.batch_slots[samples],
-            (chunks.first_positions + chunks.lengths)[samples],
-            logits,
-            {
-                int(chunks.batch_slots[index]): self._score_prompt(hidden, chunks, index)
-                for index in scored
-            },
+        if plan.drafts:
+            self._verifier.place(chunks, plan.drafts)
+        places = (
+            self._buffer.field(name, chunks.num_rows) for name in ("batch_slots", "positions")
         )
+        inputs = self._batch_slots.token_ids[tuple(places)]
+        if self._graphs and captured:
+            hidden = self._graphs.replay(self._embed(inputs, chunks), captured)
+        else:
+            hidden = self._model(self._embed(inputs, chunks), self._buffer.view(needed))
+
+        logits, sampled, rows = None, hidden, chunks.sampled_rows
+        if len(rows):
+            if len(rows) < chunks.num_rows:
+                sampled = hidden.index_select(0, to_device(rows, self._device))
+            logits = self._logits(sampled, chunks.slots[chunks.sampled_chunks])
+        prompt_logprobs = {
+            int(chunks.batch_slots[index]): self._score_prompt(hidden, chunks, index)
+            for index in np.flatnonzero(chunks.scores_prompt).tolist()
+        }
+        self._forwarded = _Forwarded(chunks, plan.drafts, inputs, sampled, logits, prompt_logprobs)
         return captured is not None
 
-    def sample(self, masks: Mapping[int, Ints]) -> PendingResult:
+    def sample(self, guidance: Guidance) -> PendingResult:
         step, self._forwarded = self._forwarded, None
         assert step is not None
-        token_ids, logprobs = None, None
-        logprob_batch_slots: list[int] = []
+        batch_slots = step.chunks.batch_slots[step.chunks.sampled_chunks]
+        token_ids, logprobs, verdicts = None, None, None
+        scored_rows: list[int] = []
         if step.logits is not None:
-            sampled = self._sampler(step.logits, step.batch_slots, step.positions, masks)
+            positions, masks = _follow(guidance, step.chunks, batch_slots)
+            sampled = self._sampler(step.logits, batch_slots, positions, masks)
             token_ids = to_host(sampled)
-            logprob_batch_slots, logprobs = self._score_choices(
-                step.logits, step.batch_slots, sampled
-            )
+            scored_rows, logprobs = self._score_choices(step.logits, batch_slots, sampled)
+            if step.drafts:
+                verdicts = self._verifier.judge(
+                    step.chunks, step.drafts, step.inputs, step.hidden, sampled, positions
+                )
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return PendingResult(token_ids, logprob_batch_slots, logprobs, step.prompt_logprobs, done)
-
-    def _embed(self, chunks: Chunks) -> Tensor:
-        batch_slots = self._buffer.field("batch_slots", chunks.num_rows)
-        positions = self._buffer.field("positions", chunks.num_rows)
-        tables = self._adapters.table_batch(EMBEDDING, chunks.per_row(chunks.slots))
-        embeddings = self._model.embedding(
-            self._batch_slots.token_ids[batch_slots, positions], tables
+        return PendingResult(
+            batch_slots, token_ids, scored_rows, logprobs, step.prompt_logprobs, verdicts, done
         )
+
+    def _embed(self, token_ids: Tensor, chunks: Chunks) -> Tensor:
+        tables = self._adapters.table_batch(EMBEDDING, chunks.per_row(chunks.slots))
+        embeddings = self._model.embedding(token_ids, tables)
         for index in np.flatnonzero(self._batch_slots.has_embeddings[chunks.batch_slots]).tolist():
             given = self._batch_slots.occupants[int(chunks.batch_slots[index])].prompt_embeddings
             assert given is not None
@@ -154,7 +137,7 @@ class Runner:
             to_device(rows, self._device),
             self._batch_slots.top_counts[batch_slots[rows]].tolist(),
         )
-        return batch_slots[rows].tolist(), PendingLogprobs(
+        return rows.tolist(), PendingLogprobs(
             logits[chosen], token_ids[chosen].clamp(min=0), counts
         )
 
@@ -172,3 +155,15 @@ class Runner:
             counts = [occupant.params.prompt_logprobs or 0] * len(rows)
             blocks.append(PendingLogprobs(logits, token_ids, counts))
         return blocks
+
+
+def _follow(guidance: Guidance, chunks: Chunks, batch_slots: Ints) -> tuple[Ints, dict[int, Ints]]:
+    """The true position that each sampled row chooses for, and the grammars' masks by row."""
+    positions, masks = chunks.sampled_positions, {}
+    if guidance.masks or guidance.num_skipped:
+        rows = zip(batch_slots.tolist(), chunks.sampled_depths.tolist(), strict=True)
+        for row, (batch_slot, depth) in enumerate(rows):
+            positions[row] += guidance.num_skipped.get(batch_slot, 0)
+            if depth < len(guidance.masks.get(batch_slot, ())):
+                masks[row] = guidance.masks[batch_slot][depth]
+    return positions, masks

@@ -74,7 +74,7 @@ class Sampler:
     ) -> Tensor:
         """Choose the token at `positions` for each of `batch_slots`, and append it there.
 
-        `masks` are grammars', by batch slot.
+        `masks` are grammars', by row. Penalties see each draft before a position, in its place.
         """
         is_held = positions < self._first_free_position[batch_slots]
         is_biased, is_penalised = self._is_biased[batch_slots], self._is_penalised[batch_slots]
@@ -82,7 +82,7 @@ class Sampler:
             logits = logits.to(torch.float32, copy=True)
             self._add_biases(logits, batch_slots, is_biased, is_held)
             self._penalise(logits, batch_slots, positions, np.flatnonzero(is_penalised))
-            self._apply_masks(logits, batch_slots, masks)
+            self._apply_masks(logits, masks)
         options, keys, places = self._upload(batch_slots, positions)
         self._set_top_k_floors(options, logits, self._top_k[batch_slots])
         token_ids = self._kernels.sample(logits, options, keys)
@@ -147,13 +147,13 @@ class Sampler:
         chosen = torch.where(in_text > 0, discouraged, chosen)
         logits[indices[0]] = chosen - frequency * in_output - presence * (in_output > 0)
 
-    def _apply_masks(self, logits: Tensor, batch_slots: Ints, masks: Mapping[int, Ints]) -> None:
+    def _apply_masks(self, logits: Tensor, masks: Mapping[int, Ints]) -> None:
         if not masks:
             return
-        rows = np.flatnonzero(np.isin(batch_slots, list(masks)))
+        rows = np.array(list(masks))
         words = np.zeros((len(rows), -(-logits.shape[1] // 32)), np.int32)
-        for mask_row, batch_slot in zip(words, batch_slots[rows].tolist(), strict=True):
-            mask_row[: len(masks[batch_slot])] = masks[batch_slot][: len(mask_row)]
+        for mask_row, mask in zip(words, masks.values(), strict=True):
+            mask_row[: len(mask)] = mask[: len(mask_row)]
         shifts = torch.arange(32, dtype=torch.int32, device=self._device)
         bits = (to_device(words, self._device)[..., None] >> shifts) & 1
         is_banned = bits.flatten(1)[:, : logits.shape[1]] == 0

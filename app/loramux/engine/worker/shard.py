@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from subprocess import CalledProcessError
 from typing import Protocol, TypeVar
@@ -18,7 +18,7 @@ from loramux.concurrency.fork_server import ForkServer
 from loramux.config import EngineSettings
 from loramux.engine.messages import EngineLimits
 from loramux.engine.scheduling.adapter_manager import Transfer
-from loramux.engine.scheduling.plan import StepPlan
+from loramux.engine.scheduling.plan import Guidance, StepPlan
 from loramux.engine.worker import sizing
 from loramux.engine.worker.adapter_loader import AdapterLoader
 from loramux.engine.worker.adapter_pages import AdapterPages, count_adapter_slots
@@ -27,8 +27,11 @@ from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import to_device
 from loramux.engine.worker.dora_gains import DoraGains
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
-from loramux.engine.worker.runner import PendingResult, Runner
+from loramux.engine.worker.medusa import Medusa
+from loramux.engine.worker.pending import PendingResult
+from loramux.engine.worker.runner import Runner
 from loramux.engine.worker.sampler import Sampler
+from loramux.engine.worker.verifier import Verifier
 from loramux.errors import SettingsError
 from loramux.models.batch import TableBatch
 from loramux.models.blocks.parts import Parts
@@ -41,7 +44,7 @@ from loramux.models.parallel import TensorParallel
 from loramux_kernels import select_kernels
 from loramux_kernels.interface import Kernels
 from loramux_kernels.operands import SILU, Product
-from loramux_kernels.tiles import Ints
+from loramux_kernels.tiles import SGMV_TUNING_ROWS
 
 logger = logging.getLogger(__name__)
 
@@ -103,14 +106,17 @@ class Shard:
             self.pool, parts.layout, parts.kernels, count_adapter_slots(max_sequences)
         )
         buffer = BatchBuffer(parts, self.pool, batch_slots, adapters, settings.max_batch_tokens)
+        medusa = Medusa(parts, model.head, adapters, settings.max_draft_tokens)
         graphs = None
         if parts.kernels.CAPTURABLE and device.type == "cuda":
             _compile_outside_graphs(parts, model, adapters)
+            if settings.speculation != "off":
+                medusa.compile(parts.dtype)
             if settings.cuda_graphs and parallel.capturable:
                 graphs = _capture(settings, parts, model, buffer)
-        self.runner = Runner(
-            model, batch_slots, adapters, buffer, Sampler(parts.kernels, batch_slots), graphs
-        )
+        sampler = Sampler(parts.kernels, batch_slots)
+        verifier = Verifier(batch_slots, buffer, medusa)
+        self.runner = Runner(model, batch_slots, adapters, buffer, sampler, verifier, graphs)
         pack = _choose_packer(settings, description, parts, self.fork_server)
         gains = DoraGains(parts)
         self._exchange = gains.exchange
@@ -132,8 +138,8 @@ class Shard:
             words.index_copy_(0, targets, words.index_select(0, sources))
         return self.runner.forward(plan)
 
-    def sample(self, masks: Mapping[int, Ints]) -> PendingResult:
-        return self.runner.sample(masks)
+    def sample(self, guidance: Guidance) -> PendingResult:
+        return self.runner.sample(guidance)
 
     def read(self, ref: AdapterRef) -> None:
         self.loader.read(ref)
@@ -185,14 +191,17 @@ def _choose_packer(
 ) -> Callable[[str], PackedAdapter]:
     # As it was saved, whatever `quantization` says: an adapter's own copies are compared with it.
     base = open_checkpoint(description, settings.random_weights)
+    pack = partial(
+        pack_adapter, base=base, dtype=parts.dtype, with_heads=settings.speculation != "off"
+    )
     if forks is None:
-        return partial(pack_adapter, base=base, layout=parts.layout, dtype=parts.dtype)
+        return partial(pack, layout=parts.layout)
     # Neither a process group nor a GPU can be handed to another process.
     place = dataclasses.replace(parts.layout.parallel, group=None)
     layout = ShardLayout(
         description.spec, place, parts.layout.shards_lora, parts.layout.page.is_fp8
     )
-    return partial(forks.call, partial(pack_adapter, base=base, layout=layout, dtype=parts.dtype))
+    return partial(forks.call, partial(pack, layout=layout))
 
 
 def _allocate_pool(num_pages: int, parts: Parts) -> Tensor:
@@ -225,7 +234,7 @@ def _capture(
 
 def _compile_outside_graphs(parts: Parts, model: Decoder, adapters: AdapterPages) -> None:
     """Run each form of the embedding, the head and the draw once, so that none compiles later."""
-    for num_rows in (128, 16, 1):  # the LoRA kernels have a tuning for each
+    for num_rows in SGMV_TUNING_ROWS:
         tables = TableBatch(adapters.adapter_batch(np.zeros(num_rows, np.int32)), edits=[])
         token_ids = torch.zeros(num_rows, dtype=torch.int32, device=parts.device)
         model.head(model.embedding(token_ids, tables), tables)

@@ -1,7 +1,9 @@
 """What the settings left open: the device, the dtype, and how much memory to take."""
 
 import bisect
+import math
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,18 +11,20 @@ import torch
 
 from loramux.adapters.weights import MAX_LORA_RANK
 from loramux.config import EngineSettings
+from loramux.engine.scheduling.drafting.policy import MAX_DRAFT_ROWS, DraftLimits
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.errors import SettingsError
 from loramux.models.blocks.parts import Parts
 from loramux.models.layout import ShardLayout
 from loramux.models.pages import PAGE_TOKENS, CacheShape
-from loramux.models.spec import ModelSpec
+from loramux.models.spec import HEAD, ModelSpec
 
 GIB = 2**30
 _CPU_POOL_BYTES = GIB
 _MOST_DEFAULT_TOKENS = 2**21  # only a tiny model's pool would hold more
 _GPU_HEADROOM = 0.05  # of the card: for the graphs themselves, cuBLAS, NCCL and fragmentation
+_GPU_BALANCED_ROWS, _CPU_BALANCED_ROWS = 256, 16
 _CONTAINER_LIMITS = (  # under cgroups 2 and 1
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -84,6 +88,27 @@ def limit_scheduler(
         cache=cache,
         long_rope_threshold=spec.attention[0].rope.long_threshold,
         balanced_tokens=_count_balanced_tokens(spec),
+        # A recurrent state could not be taken back to before a rejected draft.
+        drafts=None if cache.state_pages else _limit_drafts(settings, spec, device),
+    )
+
+
+def _limit_drafts(
+    settings: EngineSettings, spec: ModelSpec, device: torch.device
+) -> DraftLimits | None:
+    if settings.speculation == "off":
+        return None
+    weights = Counter[bool]()
+    for site in spec.sites():
+        if site == HEAD or spec.linear(site):
+            weights[site.expert is not None] += math.prod(spec.shape(site) or ())
+    return DraftLimits(
+        max_draft_tokens=settings.max_draft_tokens,
+        always=settings.speculation == "always",
+        balanced_rows=_CPU_BALANCED_ROWS if device.type == "cpu" else _GPU_BALANCED_ROWS,
+        dense_weights=weights[False],
+        expert_weights=weights[True],
+        expert_density=spec.experts.experts_per_token / spec.num_experts if spec.experts else 1.0,
     )
 
 
@@ -93,7 +118,8 @@ def _count_balanced_tokens(spec: ModelSpec) -> int:
     An H100 does about 256 operations for each byte that it reads, and each token does one for each
     byte of 16-bit weights. An expert sees only its share of the tokens.
     """
-    return 256 * (spec.num_experts // spec.experts.experts_per_token if spec.experts else 1)
+    sparsity = spec.num_experts // spec.experts.experts_per_token if spec.experts else 1
+    return _GPU_BALANCED_ROWS * sparsity
 
 
 def count_pages(settings: EngineSettings, parts: Parts) -> int:
@@ -163,7 +189,8 @@ def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.d
         * (spec.experts.experts_per_token if spec.experts else 1)
         * row_bytes
     )
-    logits = 8 * max(max_sequences, 256) * spec.vocab_size * 4
+    num_sampled = max_sequences + MAX_DRAFT_ROWS * (settings.speculation != "off")
+    logits = 8 * max(num_sampled, 256) * spec.vocab_size * 4
     tables = 4 * count_adapter_slots(max_sequences) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
     cache, num_tokens = (
         layout.page.describe(dtype),

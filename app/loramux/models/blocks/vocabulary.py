@@ -131,11 +131,7 @@ class Head:
         return logits if scale == 1 else logits.mul_(scale)
 
     def _join_shards(self, logits: Tensor) -> Tensor:
-        parallel, vocab_size = self._layout.parallel, self._layout.spec.vocab_size
-        if parallel.size == 1:
-            return logits
-        padded = functional.pad(logits, (0, -(-vocab_size // parallel.size) - logits.shape[1]))
-        return parallel.all_gather(padded).transpose(0, 1).flatten(1)[:, :vocab_size].contiguous()
+        return self._layout.parallel.join_columns(logits, self._layout.spec.vocab_size)
 
     def _adapted_logits(self, hidden: Tensor, tables: TableBatch) -> Tensor:
         layout, paged = self._layout, tables.adapters.paged

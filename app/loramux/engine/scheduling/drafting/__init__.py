@@ -1,0 +1,1 @@
+"""Speculative decoding: who guesses a sequence's next tokens, and which guesses get a row."""

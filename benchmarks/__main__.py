@@ -30,6 +30,7 @@ def main() -> None:
         subprocess.run([python, "-m", f"benchmarks.{module}", output, *cases], check=True)
 
     run("cold_load")
+    run("speculation")
     if not torch.cuda.is_available():
         run("cpu")
         run("accuracy")

@@ -15,7 +15,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-test-slow: .venv/.dev
+test-slow: .venv/.clients
 	$(BIN)/pytest -m slow
 
 soak: .venv/.dev
@@ -38,3 +38,7 @@ $(BIN)/python:
 	BUILD_CUDA_EXT=0 $(BIN)/pip install --quiet --no-deps --upgrade --target .venv/quantizers \
 		auto-gptq==0.7.1 autoawq==0.2.9
 	touch $@ .venv/.runtime
+
+.venv/.clients: .venv/.dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,clients]'
+	touch $@

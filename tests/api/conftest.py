@@ -1,5 +1,6 @@
 import pytest
 
+from tests.api.scripted import scripted_server
 from tests.api.server import Server
 from tests.zoo import cached_zoo
 
@@ -27,3 +28,9 @@ def server(shared_server):
     yield shared_server
     shared_server.allow_steps()
     shared_server.wait_until_idle()
+
+
+@pytest.fixture(scope="session")
+def scripted(zoo, tmp_path_factory):
+    with scripted_server(zoo, tmp_path_factory.mktemp("scripted")) as server:
+        yield server

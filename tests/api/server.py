@@ -44,7 +44,7 @@ def read_metrics(text):
 
 
 def read_events(response):
-    lines = response.content.split(b"\n\n")
+    lines = response.content.split(b"\n")
     return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
 
 

@@ -6,9 +6,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from loramux.api.anthropic.messages_body import MessagesBody
 from loramux.api.lorax import Parameters
 from loramux.api.openai.chat_body import ChatBody
 from loramux.api.openai.completions import CompletionBody
+from loramux.api.openai.responses_body import ResponsesBody
 from loramux.api.routes.adapters import AdapterBody
 from tests.api.checks import answers_like
 
@@ -31,6 +33,8 @@ MESSAGES = [{"role": "user", "content": "a"}]
 ROUTES = {
     "/v1/completions": (CompletionBody, lambda more: {"prompt": "a", "max_tokens": 2} | more),
     "/v1/chat/completions": (ChatBody, lambda more: {"messages": MESSAGES, "max_tokens": 2} | more),
+    "/v1/responses": (ResponsesBody, lambda more: {"input": "a", "max_output_tokens": 2} | more),
+    "/v1/messages": (MessagesBody, lambda more: {"messages": MESSAGES, "max_tokens": 2} | more),
     "/generate": (
         Parameters,
         lambda more: {"inputs": "a", "parameters": {"max_new_tokens": 2} | more},
@@ -40,9 +44,8 @@ ROUTES = {
 
 
 def check(server, route, changes):
-    if any(
-        name.startswith("max_") and value in (None, 299, 300) for name, value in changes.items()
-    ):
+    slow = (None, 299, 300, *(NUMBERS[6:] if route == "/v1/messages" else ()))
+    if any(name.startswith("max_") and value in slow for name, value in changes.items()):
         return  # valid, and slow
     response = server.http.post(route, content=json.dumps(ROUTES[route][1](changes)))
     if "deadline_s" not in changes:

@@ -1,9 +1,12 @@
 """Requests drawn from the server's own OpenAPI document, valid and not."""
 
+from collections import Counter
+
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 
+from loramux.api.body import Body
 from tests.api.checks import answers_like
 from tests.api.server import Server
 
@@ -13,6 +16,14 @@ def test_the_document_resolves_every_reference(server):
     references = {part.split('"')[0] for part in response.text.split("#/components/schemas/")[1:]}
     assert "Message" in references
     assert references <= response.json()["components"]["schemas"].keys()
+
+
+def test_no_two_parts_of_bodies_share_a_name_in_the_document():
+    def descendants(kind):
+        return {kind}.union(*map(descendants, kind.__subclasses__()))
+
+    names = Counter(kind.__name__ for kind in descendants(Body))
+    assert names["ResponsesBody"] == max(names.values()) == 1
 
 
 @pytest.mark.parametrize("num_examples", [8, pytest.param(200, marks=pytest.mark.slow)])
@@ -31,6 +42,8 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, nu
         )
         @given(operation.as_strategy(generation_mode=mode))
         def run(case):
+            if operation.path == "/v1/profile" and mode == schemathesis.GenerationMode.POSITIVE:
+                case.body = {**case.body, "seconds": 0.01}  # an idle replica waits all that time
             response = case.call(timeout=120)
             is_late = response.status_code == 503 and "deadline_exceeded" in response.text
             assert response.status_code < 500 or is_late, response.text

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import jsonschema
 import openai
@@ -8,7 +7,6 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.api.scripted import ScriptedEngine, saying
-from tests.api.server import Server
 from tests.api.test_chat import HELLO, SCHEMA, chat
 
 TOOLS = [
@@ -18,25 +16,6 @@ TOOLS = [
 ORDER = '{"name": "order", "arguments": {"size": "é"}}'
 WAIT = '{"name": "wait", "arguments": {}}'
 BOTH = [("order", {"size": "é"}), ("wait", {})]
-
-
-@pytest.fixture(scope="module")
-def scripted(zoo, tmp_path_factory):
-    """Models that say what they are told to, each with a template of one family."""
-    folder = tmp_path_factory.mktemp("tools")
-    for name, mark in {
-        "hermes": "<tool_call>",
-        "llama": "ipython",
-        "mistral": "[TOOL_CALLS]",
-        "thinking": "<tool_call><think>",
-        "unknown": "",
-    }.items():
-        adapter = shutil.copytree(zoo["rank_3"].adapter, folder / "adapters" / name)
-        template = "{% for tool in tools or [] %}{{ tool.function.values() | join }}{% endfor %}"
-        (adapter / "chat_template.jinja").write_text(template + "{{ messages[-1].content }}" + mark)
-    dirs = [folder / "adapters"]
-    with Server(zoo.base("llama"), folder / "state", ScriptedEngine, adapter_dirs=dirs) as server:
-        yield server
 
 
 def read_reply(client, stream, **options):

@@ -84,6 +84,20 @@ def responses(server, entry, admin_key, user_key):
         chat = {**SCORED, **stream, "messages": HELLO, "logprobs": True, "top_logprobs": 1}
         yield from call("POST /v1/chat/completions", chat)
         yield from call("POST /v1/chat/completions", {**FORCED_CALL, **stream})
+    for stream in ({}, {"stream": True}):
+        ask = {"model": "sql", "temperature": 0, **stream}
+        for tools in (
+            {},
+            {"tools": [{"type": "function", "name": "f"}], "tool_choice": "required"},
+        ):
+            limit = {"max_output_tokens": 60 if tools else 4, "parallel_tool_calls": False}
+            yield from call("POST /v1/responses", {**ask, "input": HELLO, **tools, **limit})
+        tool = {"name": "f", "input_schema": {"properties": {}, "additionalProperties": False}}
+        for tools in ({}, {"tools": [tool], "tool_choice": {"type": "tool", "name": "f"}}):
+            limit = {"max_tokens": 60 if tools else 4}
+            yield from call("POST /v1/messages", {**ask, "messages": HELLO, **tools, **limit})
+    yield from call("POST /v1/messages", {})
+    yield from call("POST /v1/messages/count_tokens", {"messages": HELLO})
     for route in ("POST /", "POST /generate", "POST /generate_stream"):
         yield from call(route, LORAX)
         yield from call(route, {})

@@ -11,10 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from loramux.api import lorax, tokenize
+from loramux.api.anthropic import messages
 from loramux.api.keys import Keys
-from loramux.api.openai import chat, completions
+from loramux.api.openai import chat, completions, responses
 from loramux.api.rate_limits import RateLimitHeaders
-from loramux.api.replies import error_response, openai_error
+from loramux.api.replies import ErrorLayout, error_response, openai_error
 from loramux.api.routes import adapters, exports, overview, profile, tenants, usage, vllm_sglang
 from loramux.errors import LoramuxError, RequestError
 from loramux.gateway.gateway import Gateway
@@ -49,7 +50,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     gateway.tasks.spawn(app.state.keys.watch_files())
     for module in (completions, chat, adapters, overview, profile, tokenize, vllm_sglang, lorax):
         app.include_router(module.routes)
-    for module in (exports, tenants, usage):
+    for module in (responses, messages, exports, tenants, usage):
         app.include_router(module.routes)
     if gateway.settings.tenants:
         app.add_middleware(RateLimitHeaders)
@@ -81,8 +82,13 @@ async def _explain(request: Request, cause: Exception) -> Response:
         case _:  # Starlette raises it again afterwards, so that it is logged
             error = LoramuxError("The server failed; its log has the cause under this request's id")
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    layout = lorax.lorax_error if path in _LORAX_PATHS else openai_error
-    response = error_response(error, layout)
+    response = error_response(error, _error_layout(path))
     if isinstance(cause, HTTPException):
         response.headers.update(cause.headers or {})
     return response
+
+
+def _error_layout(path: str) -> ErrorLayout:
+    if path.startswith("/v1/messages"):
+        return messages.anthropic_error
+    return lorax.lorax_error if path in _LORAX_PATHS else openai_error

@@ -26,7 +26,9 @@ class Keys:
             self._refuse_other_sites(headers)
             return Actor()
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
+        if not scheme and "x-api-key" in headers:  # as Anthropic's clients send it
+            key = headers["x-api-key"]
+        elif scheme.lower() != "bearer":
             raise AuthenticationError("Send an API key, as `Authorization: Bearer KEY`")
         digest = digest_key(key)
         if tenant := self._configured.tenants.get(digest):

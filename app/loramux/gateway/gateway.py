@@ -173,7 +173,7 @@ class Gateway:
         job = dataclasses.replace(
             job,
             prompts=[job.truncate(prompt, model.max_model_len)],
-            params=plan.with_stops(job.params),
+            params=plan.with_stops(job.params_for(prompt, model.max_model_len)),
             grammar=plan.grammar,
             text=plan.keeping_markers(job.text),
         )

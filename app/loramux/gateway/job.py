@@ -30,6 +30,8 @@ class Job:
     """How many of a prompt's last tokens `truncate` keeps. -1 leaves room for the output."""
     predicted_token_ids: tuple[int, ...] = ()
     """The gateway makes these from `params.prediction`."""
+    may_fill_context: bool = False
+    """A chat's `max_tokens` may be more than the context has room for, and then ends with it."""
     text: TextOptions = field(default_factory=TextOptions)
 
     def truncate(self, prompt: list[int], max_model_len: int) -> list[int]:
@@ -37,6 +39,12 @@ class Job:
         if count == -1:
             count = max(1, max_model_len - _least_room(self.params))
         return prompt[-count:] if count else prompt
+
+    def params_for(self, prompt: list[int], max_model_len: int) -> SamplingParams:
+        room = max(1, max_model_len - len(prompt))
+        if self.may_fill_context and _least_room(self.params) > room:
+            return self.params.model_copy(update={"max_tokens": room})
+        return self.params
 
 
 @dataclass(frozen=True)

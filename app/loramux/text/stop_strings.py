@@ -30,7 +30,7 @@ class StopStrings:
     def __init__(
         self, stops: tuple[str, ...], hidden: frozenset[tuple[int, str]], keep_match: bool
     ) -> None:
-        self.found = False
+        self.found: str | None = None
         self.stand_ins, self._spellings, self._with_stand_ins = _patterns(stops, hidden)
         self._stops, self._keep_match = stops, keep_match
         self._held = ""  # the end of the text, while it may be the start of a stop string
@@ -43,8 +43,8 @@ class StopStrings:
         text = self._held + new_text
         match = min(self._matches(text), default=None) if may_stop else None
         if match:
-            self.found = True
-            certain, end = match
+            certain, end, number = match
+            self.found = self._stops[number]
             kept = text[certain:end] if self._keep_match else ""
         else:
             certain, kept = len(text) if last else self._partial_match(text), ""
@@ -52,13 +52,16 @@ class StopStrings:
         shown = ["" if each in self._spellings else each for each in text[:certain]]
         return shown + [self._spellings.get(each, each) for each in kept]
 
-    def _matches(self, text: str) -> Iterator[tuple[int, int]]:
-        """Only those that end in the new text count: others came while it was too soon to stop."""
+    def _matches(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The start, the end and the number of each stop string that is there.
+
+        Only those that end in the new text count: others came while it was too soon to stop.
+        """
         for view, positions, stops in self._views(text):
             num_old = bisect.bisect_left(positions, len(self._held))
-            for stop in stops:
+            for number, stop in enumerate(stops):
                 if (start := view.find(stop, max(0, num_old - len(stop) + 1))) >= 0:
-                    yield positions[start], positions[start + len(stop) - 1] + 1
+                    yield positions[start], positions[start + len(stop) - 1] + 1, number
 
     def _partial_match(self, text: str) -> int:
         return min(

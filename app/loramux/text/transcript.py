@@ -75,8 +75,9 @@ class Transcript:
         self._num_taken_pieces = 0
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._stops is not None and self._stops.found
+    def met_stop_string(self) -> str | None:
+        """The one that ended the sequence, if any did."""
+        return self._stops.found if self._stops else None
 
     def add(self, output: Output) -> None:
         """Record one output, or raise its error."""

@@ -1,5 +1,6 @@
 """The fields that OpenAI's generation routes share. A field that a body lacks gets a 400."""
 
+import dataclasses
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,7 @@ from pydantic import (
 
 from loramux.api.body import Body, Items, Reference, StopStrings, check_count
 from loramux.api.caller import Caller
+from loramux.api.job_body import JobBody
 from loramux.errors import RequestError
 from loramux.gateway import limits
 from loramux.gateway.job import Job, Model
@@ -63,27 +65,36 @@ class Prediction(Body):
         return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
-class GenerationBody(Body):
-    """What both routes take. `SamplingParams` checks the ranges of its fields."""
+class OpenAIBody(JobBody):
+    """What all three of OpenAI's routes take."""
 
-    model: Reference | None = None
+    user: str = ""
+    safety_identifier: str = ""  # OpenAI's newer name for it
+
+    # Taken and not used: these change no output.
+    metadata: dict[str, Any] = {}
+    store: bool = False
+    service_tier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    prompt_cache_options: dict[str, Any] = {}
+
+    @property
+    def end_user(self) -> str | None:
+        return self.user or self.safety_identifier
+
+
+class GenerationBody(OpenAIBody):
+    """What Completions and Chat Completions take."""
+
     lora_path: Reference | None = None  # SGLang's field for an adapter's name
     n: int = Field(1, ge=1, le=limits.MAX_N)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
 
     max_tokens: int | None = None
     min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: dict[str, float] = {}
-    seed: int | None = None
     stop: StopStrings | str | None = None
     stop_token_ids: Items[int] = Field([], max_length=limits.MAX_STOP_TOKENS)
     ignore_eos: bool | None = None
@@ -95,20 +106,7 @@ class GenerationBody(Body):
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    cache_salt: str = Field("", max_length=1024)
-    deadline_s: Annotated[float, Field(gt=0, le=86_400)] | None = None
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
     request_id: Annotated[str, Field(pattern=r"^[ -~]{0,256}$")] | None = None
-    user: str = ""  # keeps one user on one side of a split
-    safety_identifier: str = ""  # OpenAI's newer name for it
-
-    # Taken and not used: these change no output.
-    metadata: dict[str, Any] = {}
-    store: bool = False
-    service_tier: str = ""
-    prompt_cache_key: str = ""
-    prompt_cache_retention: str = ""
-    prompt_cache_options: dict[str, Any] = {}
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -124,23 +122,18 @@ class GenerationBody(Body):
         return {"type": "object"} if given.content is None else given.content
 
     def open(self, call: Caller) -> AbstractAsyncContextManager[Model]:
-        """The model that this request is for."""
         if self.lora_path:
             settings = call.gateway.settings
             of_the_base = (None, "", "default", settings.base_name, settings.model)
             if self.model not in (self.lora_path, *of_the_base):
                 raise RequestError("model and lora_path name different adapters", "lora_path")
-        user = self.user or self.safety_identifier
-        return call.open(self.lora_path or self.model, self.deadline_s, self.request_id, user)
+        name = self.lora_path or self.model
+        return call.open(name, self.deadline_s, self.request_id, self.end_user)
 
     def job(self, params: SamplingParams) -> Job:
-        """All of it but the prompts and the grammar."""
-        return Job(
-            params=params,
+        return dataclasses.replace(
+            super().job(params),
             n=self.n,
-            cache_salt=self.cache_salt,
-            deadline_s=self.deadline_s,
-            priority=self.priority,
             max_prompt_tokens=self.truncate_prompt_tokens,
             text=TextOptions(
                 skip_special_tokens=self.skip_special_tokens,
@@ -148,11 +141,6 @@ class GenerationBody(Body):
             ),
         )
 
-    def sampling_params(self, **overrides: int | None) -> SamplingParams:
-        given = {name: getattr(self, name, None) for name in SamplingParams.model_fields}
-        values = given | overrides | {"prediction": self.prediction and self.prediction.text}
-        if values["stop"] == "":
-            del values["stop"]
-        return SamplingParams(
-            **{name: value for name, value in values.items() if value is not None}
-        )
+    def sampling_params(self, **overrides: object) -> SamplingParams:
+        prediction = self.prediction and self.prediction.text
+        return super().sampling_params(prediction=prediction, **overrides)

@@ -183,3 +183,33 @@ def test_own_stop_tokens_wait_for_the_grammar_and_index_no_new_vocabulary(llm, m
         *digits, last = run_to_end(llm._engine)["a"]
         assert len(digits) == 3 and llm._tokenizer.decode([d.token_id for d in digits]).isdigit()
         assert (last.token_id, last.finish_reason) == (stop, "stop")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(temperature=0.7),
+        dict(temperature=1.3, top_k=9, top_p=0.8, repetition_penalty=1.4),
+        dict(temperature=0.9, min_p=0.1),
+        dict(temperature=0, top_p=0.1, repetition_penalty=1.4),
+    ],
+    ids=str,
+)
+def test_processed_logprobs_are_those_that_transformers_samples_from(options):
+    base, params = cached_zoo().base("llama"), SamplingParams(max_tokens=4, logprobs=20, **options)
+    with small_llm(base, logprobs_mode="processed_logprobs") as llm:
+        result, _ = llm.generate([PROMPT, PROMPT], [params, SamplingParams(max_tokens=4, top_p=0.5)])
+    model = load_base(base)
+    theirs = dict(top_k=None, do_sample=True) | options
+    if not options["temperature"]:
+        theirs = dict(do_sample=False, repetition_penalty=options["repetition_penalty"])
+    for index, token_id in enumerate(result.token_ids):
+        inputs = torch.tensor([PROMPT + result.token_ids[:index]])
+        (scores,) = model.generate(
+            inputs, max_new_tokens=1, output_scores=True, return_dict_in_generate=True, **theirs
+        ).scores
+        logprobs = scores[0].log_softmax(0)
+        top = {i: float(logprobs[i]) for i in logprobs.topk(20).indices.tolist()}
+        finite = {i: each for i, each in top.items() if each > -torch.inf}
+        assert result.top_logprobs[index] == pytest.approx(finite, abs=TOLERANCE)
+        assert result.logprobs[index] == pytest.approx(float(logprobs[token_id]), abs=TOLERANCE)

@@ -130,10 +130,14 @@ def test_drafts_survive_windows_padding_and_preemption(family, monkeypatch):
     pad_as_graphs_do(monkeypatch)
     entry = cached_family_zoo(family).matching(family)[0]
     with small_llm(entry.base, adapters={"a": entry.adapter}) as plain:
-        pool_bytes = 40 * plain._engine.limits.page_bytes
+        plain.generate(PROMPT, GREEDY, "a")
+        engine = plain._engine
+        longest = engine.shards.scheduler_limits.cache.count_pages(72, max_chunk=64)
+        pool_bytes = (engine.status().adapter_pages + 2 * longest) * engine.limits.page_bytes
         with speculating(entry.base, pool_bytes=pool_bytes, adapters={"a": entry.adapter}) as fast:
             assert_answers_as_plain(fast, plain, [None, "a"], seed=0)
-            assert fast._engine.status().counters.accepted_draft_tokens
+            counters = fast._engine.status().counters
+            assert counters.accepted_draft_tokens and counters.preemptions
 
 
 def test_a_recurrent_model_declines_drafts():

@@ -32,13 +32,19 @@ def sample(logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
 
 
 def _draw(logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
+    scores, floors = score_and_cut(logits, options, has_top_p=bool((options[:, 3] < 1).any()))
+    scores = scores.masked_fill(scores < floors, -torch.inf)
+    return (scores + _gumbel_noise(noise_keys, logits.shape[1])).argmax(1)
+
+
+def score_and_cut(logits: Tensor, options: Tensor, has_top_p: bool) -> tuple[Tensor, Tensor]:
+    """The logits at their temperature, less the largest, and each row's lowest to be drawn."""
     temperature, least_logit, min_p, top_p = options.split(1, dim=1)
     scores: Tensor = (logits - logits.amax(1, keepdim=True)) / temperature
-    scores = scores.masked_fill((logits < least_logit) | (scores < min_p.log()), -torch.inf)
-    if (top_p < 1).any():
-        ordered = scores.sort(dim=1, descending=True).values
-        cumulative = ordered.softmax(1).cumsum(1)
-        last_kept = (cumulative[:, :-1] < top_p).sum(1, keepdim=True)
-        dropped = (scores < ordered.gather(1, last_kept)) & (top_p < 1)
-        scores = scores.masked_fill(dropped, -torch.inf)
-    return (scores + _gumbel_noise(noise_keys, logits.shape[1])).argmax(1)
+    is_cut = (logits < least_logit) | (scores < min_p.log())
+    floors = scores.masked_fill(is_cut, 0).amin(1, keepdim=True)
+    if has_top_p:
+        ordered = scores.masked_fill(is_cut, -torch.inf).sort(dim=1, descending=True).values
+        last_kept = (ordered.softmax(1).cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
+        floors = torch.where(top_p < 1, ordered.gather(1, last_kept).maximum(floors), floors)
+    return scores, floors

@@ -15,7 +15,7 @@ from loramux.engine.worker.copies import staged, to_device, to_host
 from loramux.engine.worker.graphs import StepGraphs
 from loramux.engine.worker.logprobs import PendingLogprobs
 from loramux.engine.worker.pending import PendingResult
-from loramux.engine.worker.sampler import Sampler
+from loramux.engine.worker.sampler import Draw, Sampler
 from loramux.engine.worker.verifier import Verifier
 from loramux.models.decoder import Decoder
 from loramux.models.spec import EMBEDDING, HEAD
@@ -101,12 +101,12 @@ class Runner:
         scored_rows: list[int] = []
         if step.logits is not None:
             positions, masks = _follow(guidance, step.chunks, batch_slots)
-            sampled = self._sampler(step.logits, batch_slots, positions, masks)
-            token_ids = to_host(sampled)
-            scored_rows, logprobs = self._score_choices(step.logits, batch_slots, sampled)
+            draw = self._sampler(step.logits, batch_slots, positions, masks)
+            token_ids = to_host(draw.token_ids)
+            scored_rows, logprobs = self._score_choices(draw, batch_slots)
             if step.drafts:
                 verdicts = self._verifier.judge(
-                    step.chunks, step.drafts, step.inputs, step.hidden, sampled, positions
+                    step.chunks, step.drafts, step.inputs, step.hidden, draw.token_ids, positions
                 )
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return PendingResult(
@@ -128,18 +128,14 @@ class Runner:
         return self._model.head(hidden, self._adapters.table_batch(HEAD, row_slots))
 
     def _score_choices(
-        self, logits: Tensor, batch_slots: Ints, token_ids: Tensor
+        self, draw: Draw, batch_slots: Ints
     ) -> tuple[list[int], PendingLogprobs | None]:
         rows = np.flatnonzero(self._batch_slots.top_counts[batch_slots] >= 0)
         if not len(rows):
             return [], None
-        chosen, counts = (
-            to_device(rows, self._device),
-            self._batch_slots.top_counts[batch_slots[rows]].tolist(),
-        )
-        return rows.tolist(), PendingLogprobs(
-            logits[chosen], token_ids[chosen].clamp(min=0), counts
-        )
+        chosen, counts = to_device(rows, self._device), self._batch_slots.top_counts[batch_slots[rows]]
+        logits = self._sampler.scored_logits(draw, chosen, batch_slots[rows])
+        return rows.tolist(), PendingLogprobs(logits, draw.token_ids[chosen].clamp(min=0), counts.tolist())
 
     def _score_prompt(self, hidden: Tensor, chunks: Chunks, index: int) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens that one chunk's rows predict."""

@@ -1,6 +1,7 @@
 """From logits to tokens: bias, penalties, masks and top-k here, and the draw in one kernel."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,12 @@ from loramux.engine.scheduling.plan import NewSequence
 from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import to_device
 from loramux_kernels.interface import Kernels
+from loramux_kernels.reference.sampling import score_and_cut
 from loramux_kernels.tiles import Ints
 
 _LEAST_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and the draw is greedy anyway
 _MOST_TEMPERATURE = 1e30
+_KEEP_ALL = np.array([1, -np.inf, 0, 1], np.float32)  # the options that a greedy row is scored with
 
 
 def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
@@ -32,12 +35,23 @@ def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
     return mix(states).view(np.int32).reshape(-1, 2)
 
 
+class Draw(NamedTuple):
+    """Each row's token, and what it was drawn from."""
+
+    token_ids: Tensor
+    raw_logits: Tensor
+    logits: Tensor
+    """After bias, penalties and masks."""
+    options: Tensor
+
+
 class Sampler:
     """Every shard samples the same tokens from the same logits, so none has to be sent any."""
 
-    def __init__(self, kernels: Kernels, batch_slots: BatchSlots) -> None:
+    def __init__(self, kernels: Kernels, batch_slots: BatchSlots, reports_processed: bool) -> None:
         max_sequences = len(batch_slots.token_ids)
         self._kernels = kernels
+        self._reports_processed = reports_processed
         self._batch_slots = batch_slots
         self._device = batch_slots.token_ids.device
         self._options = np.zeros((max_sequences, 4), np.float32)  # as `Kernels.sample` takes them
@@ -71,12 +85,12 @@ class Sampler:
 
     def __call__(
         self, logits: Tensor, batch_slots: Ints, positions: Ints, masks: Mapping[int, Ints]
-    ) -> Tensor:
+    ) -> Draw:
         """Choose the token at `positions` for each of `batch_slots`, and append it there.
 
         `masks` are grammars', by row. Penalties see each draft before a position, in its place.
         """
-        is_held = positions < self._first_free_position[batch_slots]
+        raw_logits, is_held = logits, positions < self._first_free_position[batch_slots]
         is_biased, is_penalised = self._is_biased[batch_slots], self._is_penalised[batch_slots]
         if masks or (is_held | is_biased | is_penalised).any():
             logits = logits.to(torch.float32, copy=True)
@@ -88,7 +102,20 @@ class Sampler:
         token_ids = self._kernels.sample(logits, options, keys)
         # A failed row runs once more before the scheduler learns of it, and needs a real token.
         self._batch_slots.token_ids.view(-1).index_copy_(0, places, token_ids.clamp(min=0))
-        return token_ids
+        return Draw(token_ids, raw_logits, logits, options)
+
+    def scored_logits(self, draw: Draw, rows: Tensor, batch_slots: Ints) -> Tensor:
+        """Those whose softmax is to be reported, for some `rows`, which are of `batch_slots`."""
+        if not self._reports_processed:
+            return draw.raw_logits[rows]
+        logits, options = draw.logits[rows].float(), draw.options[rows]
+        greedy = to_device(_KEEP_ALL, self._device)
+        options = torch.where(options[:, :1] > 0, options, greedy)
+        has_top_p = bool((self._options[batch_slots, 3] < 1).any())
+        scores, floors = score_and_cut(logits, options, has_top_p)
+        # The kernel sums in another order, so at the nucleus's very edge its choice decides.
+        chosen = scores.gather(1, draw.token_ids[rows].clamp(min=0).long()[:, None])
+        return scores.masked_fill_(scores < torch.minimum(floors, chosen), -torch.inf)
 
     def _upload(self, batch_slots: Ints, positions: Ints) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's options, noise keys and place among the batch slots' tokens, in one copy."""

@@ -114,7 +114,7 @@ class Shard:
                 medusa.compile(parts.dtype)
             if settings.cuda_graphs and parallel.capturable:
                 graphs = _capture(settings, parts, model, buffer)
-        sampler = Sampler(parts.kernels, batch_slots)
+        sampler = Sampler(parts.kernels, batch_slots, settings.logprobs_mode != "raw_logprobs")
         verifier = Verifier(batch_slots, buffer, medusa)
         self.runner = Runner(model, batch_slots, adapters, buffer, sampler, verifier, graphs)
         pack = _choose_packer(settings, description, parts, self.fork_server)

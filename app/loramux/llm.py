@@ -31,6 +31,7 @@ from loramux.models.checkpoint import open_checkpoint
 from loramux.progress import BAR_DELAY_S
 from loramux.results import Completion
 from loramux.sampling import SamplingParams
+from loramux.standby import Standby, parts_at_level, parts_with_tags
 from loramux.text.tokenizer import Tokenizer, vet_tokenizer_files
 from loramux.text.transcript import Transcript
 
@@ -142,6 +143,16 @@ class LLM:
             ]
             return self.generate(prompts, params, names, progress=progress)
 
+    def sleep(self, level: int = 1) -> None:
+        """Give the device's memory back: at level 0 the pool's, and otherwise the weights' too."""
+        with self._exclusive():
+            self._give_back(self._engine.standby.given_back | parts_at_level(level))
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take it again: all of it, or just `weights` or `kv_cache`. Adapters are as they were."""
+        with self._exclusive():
+            self._give_back(self._engine.standby.given_back - parts_with_tags(tags))
+
     def close(self) -> None:
         """Free the device's memory, the copies of adapters, and any shard processes."""
         with self._lock:
@@ -171,6 +182,13 @@ class LLM:
                 self._engine.set_pinned((), self._catalogue.find(DEFAULT_HEADS))
                 self._thread.run(self._finish_transfers)
             return {name: self._catalogue.versions[name] for name in sources}
+
+    def _give_back(self, parts: frozenset[str]) -> None:
+        def change(_: threading.Event) -> None:
+            self._engine.settle()
+            self._engine.stand_by(Standby(given_back=parts))
+
+        self._thread.run(change)
 
     def _finish_transfers(self, interrupted: threading.Event) -> None:
         while self._engine.has_work and not interrupted.is_set():
@@ -215,6 +233,7 @@ class LLM:
     def _run(
         self, jobs: list[tuple[Request, Transcript]], progress: bool, interrupted: threading.Event
     ) -> None:
+        self._engine.standby.check_awake()
         unfinished = {request.id: transcript for request, transcript in jobs}
         bar = tqdm(total=len(jobs), unit="prompt", delay=BAR_DELAY_S, disable=not progress or None)
         try:

@@ -27,7 +27,7 @@ class SamplingParams(BaseModel):
 
     `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the checkpoint's
     generation config. Logits pass through bias, penalties, temperature, min-p, top-k and top-p, in
-    that order. Logprobs are from before any of these, or after all with the `logprobs_mode` setting.
+    that order. Logprobs are from before these, unless the `logprobs_mode` setting says after.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

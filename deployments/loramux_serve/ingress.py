@@ -121,6 +121,13 @@ class Ingress:
         """Running requests finish first."""
         await self._gateway.router.remove(Actor(), name)
 
+    async def sleep(self, level: int = 1) -> None:
+        """Give the devices' memory back: at level 0 the pool's, and otherwise the weights' too."""
+        await self._gateway.controls.sleep(level)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await self._gateway.controls.wake_up(tags)
+
     async def __del__(self) -> None:
         if hasattr(self, "_gateway"):
             await self._gateway.close()

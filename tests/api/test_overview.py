@@ -37,4 +37,5 @@ def test_any_key_gets_the_summary(zoo, tmp_path):
         assert get(server, "/v1/status/summary").status_code == 401
         for key, is_admin in (("alice", False), ("root", True)):
             summary = get(server, "/v1/status/summary", key).json()
-            assert summary == {"model": "base", "serving": True, "stalled_s": 0, "admin": is_admin}
+            state = {"serving": True, "paused": False, "sleeping": False, "stalled_s": 0}
+            assert summary == {"model": "base", "admin": is_admin} | state

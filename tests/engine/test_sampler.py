@@ -198,7 +198,9 @@ def test_own_stop_tokens_wait_for_the_grammar_and_index_no_new_vocabulary(llm, m
 def test_processed_logprobs_are_those_that_transformers_samples_from(options):
     base, params = cached_zoo().base("llama"), SamplingParams(max_tokens=4, logprobs=20, **options)
     with small_llm(base, logprobs_mode="processed_logprobs") as llm:
-        result, _ = llm.generate([PROMPT, PROMPT], [params, SamplingParams(max_tokens=4, top_p=0.5)])
+        result, _ = llm.generate(
+            [PROMPT, PROMPT], [params, SamplingParams(max_tokens=4, top_p=0.5)]
+        )
     model = load_base(base)
     theirs = dict(top_k=None, do_sample=True) | options
     if not options["temperature"]:

@@ -1,5 +1,6 @@
 """Speculative decoding on real models: the answers of plain decoding, in fewer steps."""
 
+import itertools
 import random
 import shutil
 
@@ -129,15 +130,23 @@ def test_any_sampling_and_any_drafter_give_the_answers_of_plain_decoding(fast, p
 def test_drafts_survive_windows_padding_and_preemption(family, monkeypatch):
     pad_as_graphs_do(monkeypatch)
     entry = cached_family_zoo(family).matching(family)[0]
-    with small_llm(entry.base, adapters={"a": entry.adapter}) as plain:
-        plain.generate(PROMPT, GREEDY, "a")
-        engine = plain._engine
-        longest = engine.shards.scheduler_limits.cache.count_pages(72, max_chunk=64)
-        pool_bytes = (engine.status().adapter_pages + 2 * longest) * engine.limits.page_bytes
-        with speculating(entry.base, pool_bytes=pool_bytes, adapters={"a": entry.adapter}) as fast:
-            assert_answers_as_plain(fast, plain, [None, "a"], seed=0)
-            counters = fast._engine.status().counters
-            assert counters.accepted_draft_tokens and counters.preemptions
+    adapters = {"a": entry.adapter}
+    with (
+        small_llm(entry.base, adapters=adapters) as plain,
+        speculating(entry.base, adapters=adapters) as fast,
+    ):
+        engine, step, calls = fast._engine, fast._engine.step, itertools.count(1)
+
+        def step_and_preempt():
+            outputs = step()
+            if next(calls) % 7 == 0:  # with drafts in flight
+                engine._scheduler.preempt_all()
+            return outputs
+
+        monkeypatch.setattr(engine, "step", step_and_preempt)
+        assert_answers_as_plain(fast, plain, [None, "a"], seed=0)
+        counters = engine.status().counters
+        assert counters.accepted_draft_tokens and counters.preemptions
 
 
 def test_a_recurrent_model_declines_drafts():

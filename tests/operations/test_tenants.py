@@ -263,3 +263,11 @@ def test_the_audit_log_has_each_change_and_who_made_it(open_shop, tmp_path):
         ("tenant.delete", "root", None, "acme"),
     ]
     assert (lines[3]["before"]["version"], lines[3]["after"]["version"]) == (first, second)
+
+
+def test_only_an_admin_pauses_the_server_or_puts_it_to_sleep(shop):
+    changes = [
+        f"POST /{each}" for each in ("pause", "resume", "sleep", "wake_up", "reset_prefix_cache")
+    ]
+    for route in (*changes, "GET /is_paused", "GET /is_sleeping"):
+        assert shop.call("bob", route, {}).status_code == 403

@@ -16,7 +16,16 @@ from loramux.api.keys import Keys
 from loramux.api.openai import chat, completions, responses
 from loramux.api.rate_limits import RateLimitHeaders
 from loramux.api.replies import ErrorLayout, error_response, openai_error
-from loramux.api.routes import adapters, exports, overview, profile, tenants, usage, vllm_sglang
+from loramux.api.routes import (
+    adapters,
+    exports,
+    overview,
+    profile,
+    standby,
+    tenants,
+    usage,
+    vllm_sglang,
+)
 from loramux.errors import LoramuxError, RequestError
 from loramux.gateway.gateway import Gateway
 
@@ -50,7 +59,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     gateway.tasks.spawn(app.state.keys.watch_files())
     for module in (completions, chat, adapters, overview, profile, tokenize, vllm_sglang, lorax):
         app.include_router(module.routes)
-    for module in (responses, messages, exports, tenants, usage):
+    for module in (responses, messages, exports, standby, tenants, usage):
         app.include_router(module.routes)
     if gateway.settings.tenants:
         app.add_middleware(RateLimitHeaders)

@@ -20,6 +20,7 @@ from loramux.engine.scheduling.scheduler import Scheduler, Step
 from loramux.engine.scheduling.sequence import Sequence
 from loramux.engine.scheduling.shards import Shards
 from loramux.errors import RequestError
+from loramux.standby import Standby
 
 
 class Engine:
@@ -49,6 +50,8 @@ class Engine:
         )
         self._grammars = GrammarCompiler(self.description)
         self._sequences: dict[str, Sequence] = {}
+        self.standby = Standby()
+        self._held: dict[Sequence, None] = {}  # those that came during a pause
         self._default_heads: AdapterRef | None = None
         self._arrivals = itertools.count()
         self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
@@ -65,7 +68,12 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._in_flight or self._adapters.has_work)
+        """Call `step` only if so."""
+        if self.standby.given_back or self.standby.pause in ("keep", "abort"):
+            return False
+        if len(self._sequences) > len(self._held) or self._in_flight:
+            return True
+        return self._adapters.has_work and not self.standby.pause
 
     def step(self) -> list[Output]:
         """Launch the next step, and return what the last one produced."""
@@ -80,13 +88,9 @@ class Engine:
             self._counters.steps += 1
         if not self.overlaps:
             outputs += self._commit()
-
-        for output in outputs:
-            if output.is_last:
-                del self._sequences[output.request_id]
         if not step and not outputs:
             self.shards.idle()
-        return outputs
+        return self._forget_ended(outputs)
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `RequestError`."""
@@ -98,12 +102,47 @@ class Engine:
         if request.grammar is not None:
             sequence.constraint = self._grammars.start(request)
         self._sequences[request.id] = sequence
-        self._scheduler.add(sequence)
+        if self.standby.pause:
+            self._held[sequence] = None
+        else:
+            self._scheduler.add(sequence)
 
     def abort(self, request_id: str) -> None:
         """Free a request at once. No output follows, and an unknown id is ignored."""
-        if sequence := self._sequences.pop(request_id, None):
+        sequence = self._sequences.pop(request_id, None)
+        if sequence in self._held:
+            del self._held[sequence]
+        elif sequence:
             self._scheduler.finish(sequence)
+
+    def settle(self) -> list[Output]:
+        """Return what the step in flight produced, and launch no other."""
+        return self._forget_ended(self._commit())
+
+    def stand_by(self, wanted: Standby) -> list[Output]:
+        """Pause, resume, sleep or wake, after `settle`. Returns the aborted requests' last outputs.
+
+        Requests that sleep through keep their tokens, and are recomputed like preempted ones.
+        """
+        if returning := self.standby.given_back - wanted.given_back:
+            self.shards.take_back(returning, is_whole=not wanted.given_back)
+        if leaving := wanted.given_back - self.standby.given_back:
+            self._scheduler.preempt_all()
+            self._adapters.vacate_pool(self.shards.idle)
+            self._prefixes.clear()
+            self.shards.give_back(leaving)
+        self.standby, outputs = wanted, []
+        if wanted.pause == "abort":
+            for sequence in [each for each in self._sequences.values() if each not in self._held]:
+                self.abort(sequence.request.id)
+                cached = sequence.num_cached_tokens or 0
+                outputs.append(Output(sequence.request.id, None, "abort", None, cached))
+        while self._held and not wanted.pause:
+            self._scheduler.add(self._held.popitem()[0])
+        return outputs
+
+    def clear_prefixes(self) -> None:
+        self._prefixes.clear()
 
     def set_pinned(
         self, refs: Collection[AdapterRef], default_heads: AdapterRef | None = None
@@ -123,7 +162,7 @@ class Engine:
         pool, adapters = self._pool, self._adapters
         return EngineStatus(
             num_running=len(self._scheduler.running),
-            num_waiting=len(self._scheduler.waiting),
+            num_waiting=len(self._scheduler.waiting) + len(self._held),
             kv_pages=pool.num_pages - pool.num_free - adapters.num_pages - self._prefixes.num_idle,
             cached_prefix_pages=self._prefixes.num_idle,
             adapter_pages=adapters.num_pages,
@@ -140,6 +179,12 @@ class Engine:
         self._in_flight = None
         self._grammars.close()
         self.shards.close()
+
+    def _forget_ended(self, outputs: list[Output]) -> list[Output]:
+        for output in outputs:
+            if output.is_last:
+                del self._sequences[output.request_id]
+        return outputs
 
     def _commit(self) -> list[Output]:
         if self._in_flight is None:

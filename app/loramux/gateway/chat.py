@@ -24,7 +24,7 @@ class Chat:
     def ending(self, index: int) -> Ending:
         """Of a sequence that has been read to its end."""
         transcript = self.generation.transcripts[index]
-        if transcript.finish_reason == "length":
+        if transcript.finish_reason != "stop":
             return "length"
         if self._readers[index].num_calls:
             return "calls"

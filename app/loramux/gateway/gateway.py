@@ -29,6 +29,7 @@ from loramux.errors import DeadlineError, OverloadedError, RequestError, Unknown
 from loramux.gateway import limits
 from loramux.gateway.admin import Admin
 from loramux.gateway.chat import Chat
+from loramux.gateway.controls import Controls
 from loramux.gateway.generation import Generation
 from loramux.gateway.grammar_check import GrammarCheck
 from loramux.gateway.job import Job, Model, within_limit
@@ -72,7 +73,7 @@ class Gateway:
         self.recorder, self.usage = Recorder(settings, store), store.usage
         self.tasks.spawn(self.recorder.flush_forever())
         self.max_model_len = settings.max_model_len or max_positions
-        self.connect = connect
+        self.connect, self.controls = connect, Controls(router, connect)
         if tokenizer.vocabulary:
             tokenizer.vocabulary.prepare_token_bytes()
         self._tokenizers = TokenizerCache(tokenizer, self.tasks)

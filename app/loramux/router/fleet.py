@@ -6,12 +6,14 @@ One that sends no report for `SILENCE_LIMIT_S` is forgotten.
 """
 
 import dataclasses
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from loramux.engine.messages import EngineLimits
 from loramux.router.policy import AffinityPolicy
+from loramux.standby import Standby
 from loramux.transport.messages import SILENCE_LIMIT_S, Report
 
 SUSPENSION_S = 2.0
@@ -39,6 +41,8 @@ class Fleet:
         self.members: dict[str, Member] = {}
         self.limits: EngineLimits | None = None
         """Those of the replica that reported last."""
+        self.standby = Standby()
+        """What all should be in. A restarted router learns it from their reports."""
         self._policy = policy
         self._clock = clock
 
@@ -54,6 +58,8 @@ class Fleet:
         now, num_tokens = self._clock(), report.status.counters.generated_tokens
         member = self.members.setdefault(name, Member(report, now, now, num_tokens))
         member.report, member.heard_at, self.limits = report, now, report.limits
+        if report.standby.serial > self.standby.serial:
+            self.standby = report.standby
         if now - member.counted_at >= RATE_WINDOW_S:
             member.tokens_per_s = (num_tokens - member.counted_tokens) / (now - member.counted_at)
             member.counted_at, member.counted_tokens = now, num_tokens
@@ -63,6 +69,12 @@ class Fleet:
         load.accepting = member.state == "serving"
         load.pool_versions = set(report.status.pool_versions)
         load.host_versions = report.status.host_versions
+
+    def change_standby(self, changes: Mapping[str, Any]) -> Standby:
+        # From the wall clock, to be later than any that this router has not heard of yet.
+        serial = max(self.standby.serial + 1, time.time_ns())
+        self.standby = self.standby._replace(**changes, serial=serial)
+        return self.standby
 
     def suspend(self, name: str) -> None:
         """Give `name` no more grants until it shows that it is alive."""

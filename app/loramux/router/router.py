@@ -35,6 +35,7 @@ from loramux.router.policy import AffinityPolicy
 from loramux.router.sessions import Sessions
 from loramux.router.tenants import DeletedTenant, NewKey, TenantInfo, Tenants
 from loramux.router.upkeep import Upkeep
+from loramux.standby import Standby
 from loramux.transport.messages import MAX_OUTAGE_S, Answer, Directive, Message, Report
 
 TICK_S = 1.0
@@ -77,6 +78,7 @@ class Router:
     async def drain(self) -> None:
         """Refuse new requests, and return when the last running one has ended."""
         self._sessions.closed = True
+        self._fleet.change_standby({"pause": None})
         while self._sessions.admission.num_requests.total():
             await asyncio.sleep(TICK_S / 10)
 
@@ -114,6 +116,7 @@ class Router:
         pinned = set[str]().union(*self._names.pinned.values())
         heads = self._names.get(DEFAULT_TENANT, DEFAULT_HEADS) if self._settings.medusa else None
         return Directive(
+            standby=self._fleet.standby,
             default_heads=self._names.store.ref(heads.version) if heads and heads.version else None,
             pinned=frozenset(map(self._names.store.ref, pinned)),
             obsolete=frozenset(
@@ -223,6 +226,16 @@ class Router:
     async def revoke_key(self, actor: Actor, name: str, key_id: str) -> None:
         await self._tenants.revoke_key(actor, name, key_id)
 
+    async def standby(self) -> Standby:
+        return self._fleet.standby
+
+    async def change_standby(self, changes: Mapping[str, Any]) -> Standby:
+        """Set some of its fields. Each replica follows at its next report."""
+        return self._fleet.change_standby(changes)
+
+    async def list_replicas(self) -> list[str]:
+        return list(self._fleet.live_reports)
+
     async def check_serving(self) -> None:
         """Raise unless a new request would be served."""
         if self._sessions.closed:
@@ -235,6 +248,8 @@ class Router:
         return {
             "model": self._settings.base_name,
             "serving": self._fleet.is_serving and not self._sessions.closed,
+            "paused": self._fleet.standby.pause is not None,
+            "sleeping": bool(self._fleet.standby.given_back),
             "num_adapters": len(self._names),
             "num_requests": self._sessions.admission.num_requests.total(),
             "num_queued": len(self._policy.queue),

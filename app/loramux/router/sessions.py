@@ -133,6 +133,7 @@ class Sessions:
             case Lease():
                 self._hold(session, message)
             case Ticket():
+                self._fleet.standby.check_awake()
                 self.admission.admit_ticket(message)
                 session.holdings[message.id] = message
                 self._queued[message.id] = session, self._clock()

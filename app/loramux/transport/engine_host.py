@@ -14,6 +14,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from loramux.adapters.ref import AdapterRef
 from loramux.engine.messages import EngineStatus, Output, Request
 from loramux.errors import LoramuxError, OverloadedError, UnavailableError
+from loramux.standby import Standby
 from loramux.transport.messages import LONG_POLL_S, SILENCE_LIMIT_S, Directive, Report
 from loramux.transport.profiler import Recording, Trace
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from loramux.engine.engine import Engine
 
 STATUS_INTERVAL_S = 0.1
+_STANDBY_POLL_S = 0.005
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ class EngineHost:
         self._outboxes: dict[str, _Outbox] = {}
         self._owners: dict[str, _Outbox] = {}  # by request id
         self._pinned: tuple[frozenset[AdapterRef], AdapterRef | None] = frozenset(), None
+        self._standby, self._standby_reached = Standby(), Future[None]()
         self._failure: str | None = None
         self._profiling: asyncio.Task[Trace] | None = None
         self._recording: Recording | None = None  # only the engine's thread touches this
@@ -113,11 +117,30 @@ class EngineHost:
             if (pinned := (directive.pinned, directive.default_heads)) != self._pinned:
                 self._pinned = pinned
                 self._inbox.put(partial(self._engine.set_pinned, *pinned))
+            if directive.standby.serial > self._standby.serial:
+                self._order_standby(directive.standby)
             for version in directive.obsolete:
                 self._inbox.put(partial(self._engine.forget, version))
         num_unread = sum(len(outbox.rows) for outbox in self._outboxes.values())
         step_s = time.monotonic() - self._looped_at
-        return Report(self._engine.limits, self._status, len(self._owners) + num_unread, step_s)
+        num_undelivered = len(self._owners) + num_unread
+        return Report(self._engine.limits, self._status, num_undelivered, step_s, self._standby)
+
+    async def stand_by(self, wanted: Standby) -> None:
+        """Return once the engine is in that state, or a later one; with `wait`, once it is idle."""
+        if wanted.serial > self._standby.serial:
+            self._order_standby(wanted)
+        while not self._standby_reached.done() or (
+            self._standby.pause == "wait" and self._engine.has_work
+        ):
+            self._check()
+            await asyncio.sleep(_STANDBY_POLL_S)
+        self._standby_reached.result()
+
+    async def clear_prefixes(self) -> None:
+        """It happens before any request that is sent afterwards."""
+        self._check()
+        self._inbox.put(self._engine.clear_prefixes)
 
     async def profile(self, max_steps: int, max_seconds: float) -> Trace:
         """Record the engine's next steps while it goes on serving."""
@@ -134,6 +157,10 @@ class EngineHost:
             await asyncio.sleep(STATUS_INTERVAL_S)
             self._check()
         return await asyncio.to_thread(recording.export)
+
+    def _order_standby(self, wanted: Standby) -> None:
+        self._standby, self._standby_reached = wanted, Future()
+        self._inbox.put(partial(self._stand_by, wanted, self._standby_reached))
 
     def _outbox(self, client: str) -> _Outbox:
         self._check()
@@ -226,6 +253,15 @@ class EngineHost:
     def _start_recording(self, recording: Recording) -> None:
         self._recording = recording
         recording.start()
+
+    def _stand_by(self, wanted: Standby, reached: Future[None]) -> None:
+        outputs = self._engine.settle()
+        try:
+            outputs += self._engine.stand_by(wanted)
+            reached.set_result(None)
+        except UnavailableError as error:
+            reached.set_exception(error)
+        self._loop.call_soon_threadsafe(self._deliver, outputs)
 
     def _add(self, request: Request) -> None:
         try:

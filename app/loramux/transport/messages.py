@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from loramux.adapters.ref import AdapterRef
 from loramux.engine.messages import EngineLimits, EngineStatus
 from loramux.errors import LoramuxError
+from loramux.standby import Standby
 
 SILENCE_LIMIT_S = 15.0
 """An ingress or a replica that has not been heard for this long is taken for dead."""
@@ -121,6 +122,7 @@ class Report:
     """Requests that are unfinished, plus outputs that no ingress has acknowledged."""
     step_s: float = 0.0
     """How long the step under way has taken so far."""
+    standby: Standby = Standby()  # noqa: RUF009 (a tuple)
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Directive:
 
     pinned: frozenset[AdapterRef] = field(default_factory=frozenset)
     default_heads: AdapterRef | None = None
+    standby: Standby = Standby()  # noqa: RUF009 (a tuple)
     obsolete: frozenset[str] = field(default_factory=frozenset)
     """Versions that it holds and should drop, since no name or request refers to them."""
     num_granted: int = 0

@@ -48,8 +48,7 @@ async def show_summary(call: Call) -> dict[str, Any]:
     status = await _promptly(call.gateway.router.status())
     stalls = [each["stalled_s"] for each in status["replicas"] if each["state"] == "serving"]
     return {
-        "model": status["model"],
-        "serving": status["serving"],
+        **{name: status[name] for name in ("model", "serving", "paused", "sleeping")},
         "stalled_s": min(stalls, default=0.0),
         "admin": call.is_admin,
     }

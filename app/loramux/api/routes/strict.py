@@ -19,8 +19,9 @@ _MOST_PARSED_BYTES = 2**16  # enough to name the field
 OnBehalfOf = Annotated[str | None, Query(description="For an admin: the tenant to act for")]
 
 
-def only_query(*known: str) -> Any:
+def only_query(*known: str, repeatable: str = "") -> Any:
     """A dependency for a route that reads its own body, and takes these query parameters."""
+    known += (repeatable,) if repeatable else ()
 
     async def check(call: Call) -> None:
         names = [name for name, _ in call.request.query_params.multi_items()]
@@ -29,14 +30,14 @@ def only_query(*known: str) -> Any:
                 offered = f"takes only {', '.join(known)}" if known else "takes none"
                 message = f"Unknown query parameter {name[:100]!r}: this route {offered}"
                 raise RequestError(message, name[:100])
-        refuse_repeats(names)
+        refuse_repeats(name for name in names if name != repeatable)
 
     return Depends(check)
 
 
-def no_body(*known_query: str) -> list[Any]:
+def no_body(*known_query: str, repeatable: str = "") -> list[Any]:
     """The dependencies of a route without a body. Clients that must send one may send `{}`."""
-    return [only_query(*known_query), Depends(_refuse_body)]
+    return [only_query(*known_query, repeatable=repeatable), Depends(_refuse_body)]
 
 
 def refuse_repeats(names: Iterable[str]) -> None:

@@ -62,6 +62,10 @@ function show(status) {
     let cause = "it has no replica, or is shutting down";
     if (isAdmin) cause = status.replicas.some(isServing) ? "it is shutting down" : "it has no replica";
     showState("Not serving", "warn", `The server answers, but serves no new requests: ${cause}.`);
+  } else if (status.sleeping) {
+    showState("Asleep", "warn", "The model has given its memory back, and refuses requests until it is woken.");
+  } else if (status.paused) {
+    showState("Paused", "warn", "New requests wait until the server is resumed.");
   } else if (status.stalled_s) {
     showState("Stalled", "warn", "No replica has ended a step for some seconds. Requests are waiting.");
   } else {

@@ -20,6 +20,7 @@ from loramux.engine.scheduling.adapter_manager import Transfer
 from loramux.engine.scheduling.plan import Guidance, StepPlan, StepResult
 from loramux.engine.worker import sizing
 from loramux.engine.worker.shard import Shard
+from loramux.errors import UnavailableError
 from loramux.models.description import ModelDescription
 from loramux.models.parallel import TensorParallel
 
@@ -55,6 +56,13 @@ class ShardGroup:
 
     def sample(self, guidance: Guidance) -> Callable[[], StepResult]:
         return self._on_every_shard(Shard.sample, guidance).wait
+
+    def give_back(self, parts: frozenset[str]) -> None:
+        self._on_every_shard(Shard.give_back, parts)
+
+    def take_back(self, parts: frozenset[str], is_whole: bool) -> None:
+        if failure := self._on_every_shard(Shard.take_back, parts, is_whole):
+            raise UnavailableError(f"The model stays asleep until its memory is free. {failure}")
 
     def read(self, ref: AdapterRef) -> None:
         self._on_every_shard(Shard.read, ref)

@@ -145,6 +145,18 @@ class AdapterManager:
         else:
             self._on_forgotten(version)
 
+    def vacate_pool(self, idle: Callable[[], None]) -> None:
+        """Evict every adapter; none may be running. The pinned ones return at the next `update`."""
+        while self._reading or self._uploading:
+            for transfer in self._loader.poll():
+                self._finish(transfer)
+            idle()
+        pinned = [pin.ref for pin in self._pins]
+        self.set_pinned(())
+        while self._idle:
+            self._pool.evict(next(iter(self._idle)))
+        self.set_pinned(pinned)
+
     def can_upload(self) -> bool:
         return len(self._uploading) < MAX_UPLOADS and bool(self._free_slots or self._idle)
 

@@ -78,6 +78,11 @@ class PrefixCache:
         for block in list(self._blocks_by_version.get(version, ())):
             self._pool.evict(block)
 
+    def clear(self) -> None:
+        """Free every block that no request uses."""
+        for key in list(self._blocks):
+            self.discard(key)
+
     def _drop(self, block: Block) -> None:
         cached = self._cached.pop(block)
         del self._blocks[cached.key]

@@ -99,6 +99,10 @@ class Scheduler:
         if sequence.adapter:
             self._adapters.release(sequence.adapter)
 
+    def preempt_all(self) -> None:
+        for sequence in list(self.running):
+            self._preempt(sequence)
+
     def schedule(self, default_heads: Adapter | None) -> tuple[Step | None, list[Output]]:
         """Plan the next step, if anything can run. Also returns the requests that never can."""
         plan = _PlanSoFar(self._budget())

@@ -30,6 +30,12 @@ class Shards(Loader, Protocol):
     def sample(self, guidance: Guidance) -> Callable[[], StepResult]:
         """Start choosing tokens. Call the result to wait for them."""
 
+    def give_back(self, parts: frozenset[str]) -> None:
+        """Free the memory of some of `standby.PARTS`. The pool's contents are lost."""
+
+    def take_back(self, parts: frozenset[str], is_whole: bool) -> None:
+        """Undo that, or raise `UnavailableError`. With `is_whole`, no other part is missing."""
+
     def idle(self) -> None:
         """Let a moment pass: every request is waiting for its adapter or its grammar."""
 

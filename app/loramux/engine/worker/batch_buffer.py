@@ -109,7 +109,11 @@ class BatchBuffer:
 
         self._host = np.zeros(end, np.int32)
         self._device = torch.zeros(end, dtype=torch.int32, device=device)
-        self.field("batch_slots", max_rows).fill_(-1)  # an empty batch, which is safe to warm up on
+
+    def clear(self) -> None:
+        """Describe an empty batch."""
+        self._device.zero_()
+        self._device[self._regions["batch_slots"]] = -1
 
     def measure(self, chunks: Chunks) -> BatchShape:
         """The smallest shape that holds these chunks."""

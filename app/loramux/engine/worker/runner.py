@@ -57,7 +57,7 @@ class Runner:
         self._buffer = buffer
         self._sampler = sampler
         self._verifier = verifier
-        self._graphs = graphs
+        self.graphs = graphs
         self._device = batch_slots.token_ids.device
         self._forwarded: _Forwarded | None = None
 
@@ -68,7 +68,7 @@ class Runner:
             self._sampler.admit(new)
         chunks = Chunks(plan)
         needed = self._buffer.measure(chunks)
-        captured = self._graphs.find(needed) if self._graphs else None
+        captured = self.graphs.find(needed) if self.graphs else None
         self._buffer.fill(chunks, captured or needed)
         if plan.drafts:
             self._verifier.place(chunks, plan.drafts)
@@ -76,8 +76,8 @@ class Runner:
             self._buffer.field(name, chunks.num_rows) for name in ("batch_slots", "positions")
         )
         inputs = self._batch_slots.token_ids[tuple(places)]
-        if self._graphs and captured:
-            hidden = self._graphs.replay(self._embed(inputs, chunks), captured)
+        if self.graphs and captured:
+            hidden = self.graphs.replay(self._embed(inputs, chunks), captured)
         else:
             hidden = self._model(self._embed(inputs, chunks), self._buffer.view(needed))
 
@@ -133,9 +133,14 @@ class Runner:
         rows = np.flatnonzero(self._batch_slots.top_counts[batch_slots] >= 0)
         if not len(rows):
             return [], None
-        chosen, counts = to_device(rows, self._device), self._batch_slots.top_counts[batch_slots[rows]]
+        chosen, counts = (
+            to_device(rows, self._device),
+            self._batch_slots.top_counts[batch_slots[rows]],
+        )
         logits = self._sampler.scored_logits(draw, chosen, batch_slots[rows])
-        return rows.tolist(), PendingLogprobs(logits, draw.token_ids[chosen].clamp(min=0), counts.tolist())
+        return rows.tolist(), PendingLogprobs(
+            logits, draw.token_ids[chosen].clamp(min=0), counts.tolist()
+        )
 
     def _score_prompt(self, hidden: Tensor, chunks: Chunks, index: int) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens that one chunk's rows predict."""

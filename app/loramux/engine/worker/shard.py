@@ -28,6 +28,7 @@ from loramux.engine.worker.copies import to_device
 from loramux.engine.worker.dora_gains import DoraGains
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
 from loramux.engine.worker.medusa import Medusa
+from loramux.engine.worker.memory import Memory
 from loramux.engine.worker.pending import PendingResult
 from loramux.engine.worker.runner import Runner
 from loramux.engine.worker.sampler import Sampler
@@ -41,6 +42,7 @@ from loramux.models.description import ModelDescription
 from loramux.models.formats.sharding import check_groups
 from loramux.models.layout import ShardLayout
 from loramux.models.parallel import TensorParallel
+from loramux.standby import POOL, WEIGHTS
 from loramux_kernels import select_kernels
 from loramux_kernels.interface import Kernels
 from loramux_kernels.operands import SILU, Product
@@ -107,16 +109,20 @@ class Shard:
         )
         buffer = BatchBuffer(parts, self.pool, batch_slots, adapters, settings.max_batch_tokens)
         medusa = Medusa(parts, model.head, adapters, settings.max_draft_tokens)
-        graphs = None
+        self._record_graphs: Callable[[], StepGraphs | None] = lambda: None
         if parts.kernels.CAPTURABLE and device.type == "cuda":
             _compile_outside_graphs(parts, model, adapters)
             if settings.speculation != "off":
                 medusa.compile(parts.dtype)
             if settings.cuda_graphs and parallel.capturable:
-                graphs = _capture(settings, parts, model, buffer)
+                self._record_graphs = partial(_capture, settings, parts, model, buffer)
         sampler = Sampler(parts.kernels, batch_slots, settings.logprobs_mode != "raw_logprobs")
-        verifier = Verifier(batch_slots, buffer, medusa)
+        verifier, graphs = Verifier(batch_slots, buffer, medusa), self._record_graphs()
         self.runner = Runner(model, batch_slots, adapters, buffer, sampler, verifier, graphs)
+        self._memory = {
+            WEIGHTS: Memory(model, device, keeps_contents=True),
+            POOL: Memory(self.pool, device, keeps_contents=False),
+        }
         pack = _choose_packer(settings, description, parts, self.fork_server)
         gains = DoraGains(parts)
         self._exchange = gains.exchange
@@ -141,6 +147,30 @@ class Shard:
     def sample(self, guidance: Guidance) -> PendingResult:
         return self.runner.sample(guidance)
 
+    def give_back(self, parts: frozenset[str]) -> None:
+        """Nothing may be running, or in the pool."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.runner.graphs = None
+        for part in parts:
+            self._memory[part].give_back()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def take_back(self, parts: frozenset[str], is_whole: bool) -> str | None:
+        """On every shard, or on none. Then it returns why not."""
+        failure = None
+        try:
+            for part in parts:
+                self._memory[part].take()
+        except torch.OutOfMemoryError as error:
+            failure = str(error)
+        if failure := next(filter(None, self._peers.all_gather(failure)), None):
+            self.give_back(parts)
+        elif is_whole:
+            self.runner.graphs = self._record_graphs()
+        return failure
+
     def read(self, ref: AdapterRef) -> None:
         self.loader.read(ref)
 
@@ -164,7 +194,7 @@ class Shard:
         if self.fork_server:
             self.fork_server.close()
         # The graphs go first: NCCL's teardown waits for every graph that recorded a collective.
-        del self.runner, self.loader, self.pool
+        del self.runner, self.loader, self.pool, self._memory, self._record_graphs
         self._parallel.close()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -227,6 +257,7 @@ def _capture(
     def run(embeddings: Tensor, shape: BatchShape) -> Tensor:
         return model(embeddings, buffer.view(shape))
 
+    buffer.clear()  # recording runs the model, which must find no work
     graphs = StepGraphs(run, hidden, shapes)
     torch.cuda.empty_cache()
     return graphs

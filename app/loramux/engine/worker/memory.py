@@ -1,0 +1,47 @@
+"""Gives a device's memory back, and takes it again, under tensors that stay as they are.
+
+Every view of a tensor shares its storage, so resizing that to nothing and back leaves them all
+sound. The addresses change, which means that CUDA graphs must be recorded anew.
+"""
+
+import gc
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_CONTAINERS = (list, tuple, dict)
+
+
+class Memory:
+    """All that `owner` holds on `device`. With `keeps_contents`, a copy waits in host memory."""
+
+    def __init__(self, owner: object, device: torch.device, keeps_contents: bool) -> None:
+        storages = (each.untyped_storage() for each in _find_tensors(owner, set()))
+        owned = {s.data_ptr(): s for s in storages if s.device == device and s.resizable()}
+        self._sizes = [(storage, storage.nbytes()) for storage in owned.values()]
+        self._keeps_contents = keeps_contents
+        self._copies: list[UntypedStorage] = []
+
+    def give_back(self) -> None:
+        if self._keeps_contents and not self._copies:  # kept for the next time, as none changes
+            self._copies = [UntypedStorage(size).copy_(each) for each, size in self._sizes]
+        for storage, _ in self._sizes:
+            storage.resize_(0)
+
+    def take(self) -> None:
+        for storage, size in self._sizes:
+            storage.resize_(size)
+        for (storage, _), copy in zip(self._sizes, self._copies, strict=False):
+            storage.copy_(copy)
+
+
+def _find_tensors(owner: object, seen: set[int]) -> Iterator[Tensor]:
+    """Through containers and loramux's own objects, so that no block has to list its weights."""
+    is_ours = type(owner).__module__.startswith("loramux")
+    if isinstance(owner, Tensor):
+        yield owner
+    elif id(owner) not in seen and (is_ours or isinstance(owner, _CONTAINERS)):
+        seen.add(id(owner))
+        for each in gc.get_referents(owner):
+            yield from _find_tensors(each, seen)

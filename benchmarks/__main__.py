@@ -39,11 +39,20 @@ def main() -> None:
         run(module)
     for case in quantized.CASES:
         run("quantized", case)
+    traffic = [
+        (*letters, *precision)
+        for letters in ([*"WLCS"], [*"WPRT", "--adapters=1"])
+        for precision in ([], ["--fp8"])
+    ]
+    for case in traffic:
+        run("traffic", *case)
     if has_vllm(arguments.vllm_python):
         for case in vllm_peer.CASES:
             run("vllm_peer", case, python=arguments.vllm_python)
         for case in ("fp8", "int4"):
             run("quantized", case, "--vllm", python=arguments.vllm_python)
+        for case in traffic:
+            run("traffic", *case, "--vllm", python=arguments.vllm_python)
     draw(arguments.folder, Path("docs/throughput.svg"))
 
 

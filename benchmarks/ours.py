@@ -5,7 +5,7 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -49,11 +49,54 @@ class Subject:
         results = self.llm.generate(prompts, params, adapters, progress=False)
         return [result.token_ids for result in results]
 
+    def add(self, name: str, job: Job, sampling: Mapping[str, float]) -> None:
+        params = SamplingParams(max_tokens=job.output_len, ignore_eos=True, **sampling)
+        adapter, _ = self.llm._resolve(job.adapter)
+        self.engine.add(
+            Request(id=name, prompt_token_ids=job.prompt, params=params, adapter=adapter)
+        )
+
+    def step(self) -> list[tuple[str, Sequence[int]]]:
+        outputs = self.engine.step()
+        if error := next((output.error for output in outputs if output.error), None):
+            raise error
+        return [(output.request_id, (output.token_id,)) for output in outputs]
+
     def close(self) -> None:
         self.llm.close()
         del self.engine
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def check_sample(
+    report: Report, model: Path, sample: list[tuple[Job, list[int]]], **settings: Any
+) -> None:
+    """Score greedy outputs with the reference kernels, and again with the wrong adapters."""
+    with mock.patch("loramux.engine.worker.shard.select_kernels", return_value=reference):
+        subject = Subject(model, pool_bytes="8GiB", **settings)
+    names = [job.adapter for job, _ in sample]
+    subject.llm.load_adapters({name: model.parent / "adapters" / name for name in names if name})
+
+    def shortfalls(adapters: list[str | None]) -> list[float]:
+        """For each request, the most by which one of its tokens trails the likeliest."""
+        texts = [job.prompt + output for job, output in sample]
+        params = SamplingParams(max_tokens=0, prompt_logprobs=1)
+        results = subject.llm.generate(texts, params, adapters)
+        return [
+            max(
+                max(top.values()) - chosen for chosen, top in result.prompt_logprobs[-len(output) :]
+            )
+            for (_, output), result in zip(sample, results, strict=True)
+        ]
+
+    worst = max(shortfalls(names))
+    control = shortfalls([None if name else next(filter(None, names)) for name in names])
+    subject.close()
+    report["worst logprob shortfall against the references"] = round(worst, 3)
+    report["the same with the wrong adapter, least over requests"] = round(min(control), 3)
+    if not worst <= LOGPROB_TOLERANCE < min(control):
+        raise SystemExit("The timed runs' tokens are not the references'")
 
 
 class Benchmark:
@@ -154,19 +197,9 @@ class Benchmark:
         self.report["attention in a decode step after it, ms"] = round((both - prefill) / 16, 3)
 
     def check(self) -> None:
-        """Score a sample of the timed outputs with the reference kernels, and with adapters off."""
+        """Last, since it closes the engine."""
         self.subject.close()
-        with mock.patch("loramux.engine.worker.shard.select_kernels", return_value=reference):
-            self.subject = Subject(self.model, pool_bytes="8GiB")
-        names = [job.adapter for job, _ in self.sample]
-        folder = ROOT / "llama-8b" / "adapters"
-        self.subject.llm.load_adapters({name: folder / name for name in names if name})
-        worst = max(self._shortfalls(names))
-        control = self._shortfalls([None if name else next(filter(None, names)) for name in names])
-        self.report["worst logprob shortfall against the references"] = round(worst, 3)
-        self.report["the same with the wrong adapter, least over requests"] = round(min(control), 3)
-        if not worst <= LOGPROB_TOLERANCE < min(control):
-            raise SystemExit("The timed runs' tokens are not the references'")
+        check_sample(self.report, self.model, self.sample)
 
     def _load(self, folders: dict[str, Path]) -> list[str]:
         """Register adapters and page them in."""
@@ -187,18 +220,6 @@ class Benchmark:
             (job, out) for job, out in zip(jobs, outputs, strict=True) if len(out) > 64
         ][::150]
         return tokens_per_s(jobs, elapsed_s)
-
-    def _shortfalls(self, adapters: list[str | None]) -> list[float]:
-        """For each sampled request, the most by which one of its tokens trails the likeliest."""
-        texts = [job.prompt + output for job, output in self.sample]
-        params = SamplingParams(max_tokens=0, prompt_logprobs=1)
-        results = self.subject.llm.generate(texts, params, adapters)
-        return [
-            max(
-                max(top.values()) - chosen for chosen, top in result.prompt_logprobs[-len(output) :]
-            )
-            for (_, output), result in zip(self.sample, results, strict=True)
-        ]
 
     def _gaps_ms(self, warm: list[AdapterRef], arriving: list[AdapterRef]) -> list[float]:
         """Run 64 streams while one short request arrives every eighth step."""

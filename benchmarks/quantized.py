@@ -4,7 +4,6 @@ Each case (16-bit, fp8, int4, 70b) needs an engine of its own.
 """
 
 import argparse
-import random
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,23 +14,9 @@ import torch
 from benchmarks import fixtures
 from benchmarks.fixtures import LLAMA_8B, LLAMA_70B, adapter_name
 from benchmarks.measure import DECODE_BATCHES, Generate, Job, Report, decode_step_ms, timed
+from loramux.bench.traffic import make_traffic
 
 _INT4 = dict(quant_method="gptq", bits=4, group_size=128, sym=True, desc_act=False)
-
-
-class Traffic(NamedTuple):
-    count: int
-    prompt_lens: tuple[int, int]
-    output_lens: tuple[int, int]
-    counts_prompts: bool = False
-
-
-TRAFFIC = {
-    "W": Traffic(512, (8, 512), (8, 512)),
-    "L": Traffic(64, (1000, 5000), (16, 128), counts_prompts=True),
-    "C": Traffic(768, (32, 512), (1, 1), counts_prompts=True),
-    "128 of W": Traffic(128, (8, 512), (8, 512)),
-}
 
 
 class Case(NamedTuple):
@@ -55,15 +40,10 @@ CASES = {
 
 
 def draw_jobs(kind: str, num_adapters: int, seed: int = 0) -> list[Job]:
-    rng, traffic = random.Random(f"{kind}{seed}"), TRAFFIC[kind]
-    return [
-        Job(
-            [rng.randrange(128000) for _ in range(rng.randint(*traffic.prompt_lens))],
-            rng.randint(*traffic.output_lens),
-            adapter_name(rng.randrange(num_adapters)),
-        )
-        for _ in range(traffic.count)
-    ]
+    """`kind` is a letter, or the first few of one, as in "128 of W"."""
+    count, _, letter = kind.rpartition(" of ")
+    requests = make_traffic(letter, num_adapters, seed).requests[: int(count) if count else None]
+    return [Job(each.prompt, each.output_len, adapter_name(each.adapter)) for each in requests]
 
 
 def start_ours(report: Report, model: Path, case: Case, folders: dict[str, Path]) -> Generate:
@@ -104,7 +84,7 @@ def main(report: Report, name: str, with_vllm: bool) -> None:
         if size <= len(names):
             report[f"decode ms, batch {size}"] = decode_step_ms(generate, names[:size])
     for kind in case.traffic:
-        jobs, counts_prompts = draw_jobs(kind, len(names)), TRAFFIC[kind].counts_prompts
+        jobs, counts_prompts = draw_jobs(kind, len(names)), kind in ("L", "C")
         num_tokens = sum(len(job.prompt) if counts_prompts else job.output_len for job in jobs)
         unit = "prompt tokens/s" if counts_prompts else "output tokens/s"
         report[f"{kind}, {unit}"] = round(num_tokens / timed(generate, jobs)[0])

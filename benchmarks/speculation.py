@@ -135,7 +135,7 @@ def main(report: Report) -> None:
     )
     settings = {"random_weights": True, "prefix_cache": False, "speculation": "auto"}
     with LLM(model, adapters=folders, **settings) as llm:
-        return measure_speed(report, llm, workload("uniform"))
+        return measure_speed(report, llm, workload("uniform:64"))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ slot for each adapter, and CUDA graphs for mixed steps.
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,12 +58,16 @@ class Peer:
         )
         model = fixtures.write_model("llama-8b", fixtures.LLAMA_8B)
         self._llm = LLM(
-            **{"model": str(model), "max_model_len": 2048, **settings},
+            **{
+                "model": str(model),
+                "max_model_len": 2048,
+                "enable_prefix_caching": False,
+                "kv_cache_memory_bytes": KV_BYTES,
+                **settings,
+            },
             load_format="dummy",
             skip_tokenizer_init=True,
             max_num_seqs=256,
-            enable_prefix_caching=False,
-            kv_cache_memory_bytes=KV_BYTES,
             gpu_memory_utilization=0.1,  # with the KV size given, only a check at start-up
             compilation_config={"cudagraph_capture_sizes": CAPTURE_SIZES},
             **(lora if num_slots else {}),
@@ -84,6 +88,18 @@ class Peer:
             use_tqdm=False,
         )
         return [list(result.outputs[0].token_ids) for result in results]
+
+    def add(self, name: str, job: Job, sampling: Mapping[str, float]) -> None:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        options = dict(ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA)
+        params = SamplingParams(max_tokens=job.output_len, **options, **sampling)
+        prompt, adapter = {"prompt_token_ids": job.prompt}, self._adapters[job.adapter]
+        self._llm.llm_engine.add_request(name, prompt, params, lora_request=adapter)
+
+    def step(self) -> list[tuple[str, Sequence[int]]]:
+        return [(out.request_id, out.outputs[0].token_ids) for out in self._llm.llm_engine.step()]
 
     def warm_up(self, adapters: Sequence[str | None]) -> None:
         """Fill the slots, and have Triton compile for odd sizes and those beyond the graphs."""

@@ -102,6 +102,15 @@ def test_bench_counts_every_token_and_fails_on_a_failed_request(server):
         run("bench", *flags, url=server.url)
 
 
+@pytest.mark.parametrize(("workload", "num_tokens"), [("T", 12), ("R", 12), ("P", 12), ("C", 3)])
+def test_bench_sends_a_named_workload(server, workload, num_tokens):
+    flags = ["--workload", workload, "-m", "rank_3", "--requests", 3, "--max-tokens", 4]
+    result = json.loads(run("bench", *flags, "--vocab-size", 300, "--json", url=server.url))
+    assert (result["output_tokens"], result["traffic"]) == (num_tokens, workload)
+    with pytest.raises(LoramuxError, match="has its own"):
+        run("bench", *flags, "--rate", 5, url=server.url)
+
+
 def test_flags_override_the_config(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(serve, "_start", lambda settings, _: seen.append(settings))

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,14 +61,17 @@ async def run_load(
     top_p: float = 1.0,
     api_key: str | None = None,
     seed: int = 0,
+    arrivals_s: Sequence[float] | None = None,
+    sampling: Mapping[str, float] | None = None,
 ) -> LoadResult:
-    """Send (model, prompt, max_tokens) requests, all at once or with Poisson arrivals.
+    """Send (model, prompt, max_tokens) requests, all at once, at a Poisson rate or at `arrivals_s`.
 
     Raises `LoramuxError` if any request fails or gets other than `max_tokens` tokens, so that a
     fast wrong run is never reported.
     """
     endpoint = f"{url.rstrip('/').removesuffix('/v1')}/v1/completions"
     options = {"temperature": temperature, "top_p": top_p, "ignore_eos": True, "stream": True}
+    options |= sampling or {}
     bodies = [
         orjson.dumps(
             {**LoadRequest(*each)._asdict(), **options, "stream_options": {"include_usage": True}}
@@ -92,7 +95,7 @@ async def run_load(
                 streams = [
                     group.create_task(_stream(session, endpoint, body, request[2], delay_s))
                     for request, body, delay_s in zip(
-                        requests, bodies, itertools.accumulate(gaps), strict=True
+                        requests, bodies, arrivals_s or itertools.accumulate(gaps), strict=True
                     )
                 ]
         except* (aiohttp.ClientError, LoramuxError) as errors:

@@ -161,7 +161,8 @@ def test_key_is_asked_for_and_decides_what_is_shown(page, echo_server, zoo):
         page.get_by_role("button", name="Forget key").click()
         use_key(page, "root-key")
         expect(slots(page, "adapters", "name")).to_have_text([TAG])
-        assert "secret" not in page.content()
+        for panel in ("#adapters", "#compare"):  # an admin does see it in the usage
+            assert "secret" not in page.locator(panel).inner_html()
         page.reload()
         expect(slots(page, "replicas", "name")).to_have_text(list(server.replicas))
 

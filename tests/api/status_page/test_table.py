@@ -106,7 +106,7 @@ def test_a_swap_shows_on_a_phone_and_a_column_names_its_version(page, server, zo
     soon(page, expect(row(page, "a").get_by_text(new)).to_be_visible)
     expect(row(page, "a").get_by_text("swapped")).to_be_visible()
     expect(column(page, "a").locator("header")).to_contain_text(f"{old} now {new}")
-    assert not scrolls_sideways(page) and not scrolls_sideways(page, ".scroller")
+    assert not scrolls_sideways(page) and not scrolls_sideways(page, "#adapters .scroller")
     box = page.get_by_role("button", name="Remove a").bounding_box()
     assert min(box["width"], box["height"]) >= 44
 

@@ -1,7 +1,7 @@
 // One row of the adapter table. A folder that has not been used yet has a name and nothing else.
 
 import { fill, slot } from "./dom.js";
-import { countOf, formatBytes, formatName, formatVersion } from "./format.js";
+import { countOf, formatBytes, formatName, formatSplit, formatVersion } from "./format.js";
 
 export function showAdapter(row, adapter) {
   const { summary, version } = adapter;
@@ -14,12 +14,16 @@ export function showAdapter(row, adapter) {
     pinned: adapter.pinned ? "pinned" : "",
     private: adapter.shared ? "" : "private",
     error: adapter.error ?? "",
-    version: version ? formatVersion(version) : "–",
+    split: formatSplit(adapter.split),
+    version: version ? formatVersion(version) : adapter.split ? "split" : "–",
     ranks: summary?.lora_ranks.join(", ") || "–",
     targets: summary ? describeTargets(summary) : "–",
     size: summary ? formatBytes(summary.file_bytes) : "–",
     resident: describeResidency(adapter),
   });
+  // Asking for the history of a folder that nobody has used would load it.
+  row.querySelector("button").hidden = !version && !adapter.split;
+  row.querySelector("button").setAttribute("aria-label", `History of ${adapter.name}`);
   slot(row, "name").title = adapter.source ?? "";
   slot(row, "version").title = version ?? "";
 }
@@ -29,7 +33,8 @@ function describeTargets({ targets, features }) {
   return [modules, ...features].filter(Boolean).join(" + ");
 }
 
-function describeResidency({ version, error, resident }) {
+function describeResidency({ version, split, error, resident }) {
+  if (split) return "–";
   if (!version) return error ? "failed to load" : "loads on first use";
   if (!resident) return "–"; // not told of a private adapter
   const tiers = Object.values(resident);

@@ -4,17 +4,20 @@ import { showAdapter } from "./adapter_row.js";
 import { getJson } from "./api.js";
 import { byId, isEnabled, keepingFocus, setEnabled, setNote, setText, showList } from "./dom.js";
 import { countOf, formatCount, formatName } from "./format.js";
+import { HistoryDialog } from "./history.js";
 
 const PAGE_SIZE = 10;
 const TYPING_PAUSE_MS = 200;
 const REFRESH_MS = 3000;
 const LATE_MS = 2000; // a listing that takes longer marks the table as out of date
 
-const list = (search, after, limit) =>
-  getJson(`v1/adapters?${new URLSearchParams({ search, after, limit })}`);
+const list = (search, after, limit, tenant = "") =>
+  getJson(`v1/adapters?${new URLSearchParams({ search, after, limit, ...(tenant && { tenant }) })}`);
 
 export class AdapterTable {
   #comparison;
+  #isAdmin = false;
+  #tenant = ""; // whose adapters the rows are, if an admin has chosen one
   #search = "";
   #cursors = []; // the last name of each earlier page
   #adapters = [];
@@ -36,6 +39,13 @@ export class AdapterTable {
       const note = `${formatName(name)} has taken the place of ${formatName(replaced)} in Compare.`;
       setNote(byId("compare-note"), note);
     });
+    const history = new HistoryDialog(() => this.#load(this.#search, this.#cursors));
+    byId("adapter-rows").addEventListener("click", ({ target }) => {
+      if (!target.matches("button")) return;
+      const { name, shared } = this.#adapters.find((each) => each.name === target.closest("tr").dataset.name);
+      history.open(name, shared ? "" : this.#tenant, this.#isAdmin || !shared);
+    });
+    byId("tenant").addEventListener("change", () => this.#load(byId("search").value, []));
     let typing;
     byId("search").addEventListener("input", () => {
       clearTimeout(typing);
@@ -49,7 +59,15 @@ export class AdapterTable {
     });
   }
 
-  refreshIfDue() {
+  /** `tenants` are those whose adapters this key may look at. */
+  refreshIfDue(isAdmin, tenants) {
+    this.#isAdmin = isAdmin;
+    const choices = [{ name: "" }, ...tenants.toSorted().map((name) => ({ name }))];
+    showList(byId("tenant"), "tenant-template", choices, (option, { name }) => {
+      option.value = name;
+      setText(option, name ? `As ${name} sees them` : "Shared");
+    });
+    byId("tenant").hidden = tenants.length === 0;
     if (performance.now() < this.#dueAt) return;
     const search = byId("search").value;
     this.#load(search, search === this.#search ? this.#cursors : []);
@@ -60,7 +78,8 @@ export class AdapterTable {
     const isLatest = () => load === this.#latestLoad;
     this.#dueAt = Infinity;
     const late = setTimeout(() => isLatest() && this.#showAge("The listing is slow."), LATE_MS);
-    const page = await list(search, cursors.at(-1) ?? "", PAGE_SIZE).catch((error) => ({ error }));
+    const tenant = byId("tenant").value;
+    const page = await list(search, cursors.at(-1) ?? "", PAGE_SIZE, tenant).catch((error) => ({ error }));
     clearTimeout(late);
     if (!isLatest()) return;
     if (page.error) {
@@ -68,9 +87,12 @@ export class AdapterTable {
     } else if (page.data.length === 0 && cursors.length > 0) {
       return this.#load(search, cursors.slice(0, -1)); // this page's adapters have been removed
     } else {
+      if (tenant !== this.#tenant) byId("adapter-rows").replaceChildren(); // no row has been swapped
+      this.#tenant = tenant;
       keepingFocus(byId("search"), () => this.#show(search, cursors, page));
-      this.#comparison.suggest(page.data.filter((each) => !each.error).map((each) => each.name));
-      this.#following ??= this.#followCompared(page.data, !search && page.total === page.data.length)
+      const usable = tenant ? [] : page.data;
+      this.#comparison.suggest(usable.filter((each) => !each.error).map((each) => each.name));
+      this.#following ??= this.#followCompared(usable, !search && page.total === usable.length)
         .finally(() => (this.#following = null));
     }
     this.#dueAt = performance.now() + REFRESH_MS;
@@ -119,7 +141,10 @@ export class AdapterTable {
   #showRows() {
     showList(byId("adapter-rows"), "adapter-template", this.#adapters, (row, adapter) => {
       showAdapter(row, adapter);
-      row.querySelector("input").checked = this.#comparison.has(adapter.name);
+      // Compare runs under the admin's own key, which reaches no tenant's adapter.
+      const isUsable = !this.#tenant || adapter.shared;
+      row.querySelector("input").disabled = !isUsable;
+      row.querySelector("input").checked = isUsable && this.#comparison.has(adapter.name);
     });
   }
 }

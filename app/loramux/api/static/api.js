@@ -21,9 +21,13 @@ export function setKey(newKey) {
   withStorage((storage) => (key ? storage.setItem(KEY_ITEM, key) : storage.removeItem(KEY_ITEM)));
 }
 
-export async function getJson(path) {
+export const getJson = (path) => exchangeJson(path, {});
+
+export const postJson = (path, body) => exchangeJson(path, { method: "POST", body: JSON.stringify(body) });
+
+async function exchangeJson(path, options) {
   try {
-    const response = await send(path, { signal: AbortSignal.timeout(1000 * TIMEOUT_S) });
+    const response = await send(path, { ...options, signal: AbortSignal.timeout(1000 * TIMEOUT_S) });
     return await (await check(response)).json();
   } catch (error) {
     throw explain(error);

@@ -31,6 +31,19 @@ export function formatShare(part, whole) {
 /** Enough of it for `name@version`. */
 export const formatVersion = (version) => version.slice(0, 8);
 
+export const formatTime = (seconds) => new Date(1000 * seconds).toLocaleString();
+
+/** "" for a name that is no split. */
+export function formatSplit(split) {
+  if (!split) return "";
+  const total = split.reduce((sum, side) => sum + side.weight, 0);
+  const sides = split.map(({ adapter, weight }) => {
+    const short = adapter.replace(/@([0-9a-f]+)$/, (_, version) => `@${formatVersion(version)}`);
+    return `${formatShare(weight, total)} to ${formatName(short)}`;
+  });
+  return sides.join(", ");
+}
+
 /** In quotes if it begins or ends with a character that leaves no mark. */
 export function formatName(name) {
   const isBlank = (character) => /[\s\p{Default_Ignorable_Code_Point}\u2800]/u.test(character);

@@ -7,12 +7,14 @@ import { byId, keepingFocus, setNote, setText } from "./dom.js";
 import { startAfresh, watchKeyForm } from "./key.js";
 import { showReplicas } from "./replicas.js";
 import { showThroughput } from "./throughput.js";
+import { UsageTable } from "./usage.js";
 
 const POLL_MS = 1000;
 const LATE_MS = 3000; // a poll that takes longer marks the page as out of date
-const PANELS = ["key-form", "fleet", "compare", "adapters"];
+const PANELS = ["key-form", "fleet", "compare", "adapters", "usage"];
 
 const table = new AdapterTable(new Comparison());
+const usage = new UsageTable();
 let latestPolling = null; // a new key ends the polling under the old one
 let isAdmin = false;
 let heardAt = null;
@@ -52,8 +54,9 @@ function show(status) {
   document.body.classList.remove("stale");
   setText(byId("model"), status.model);
   document.title = `${status.model} · loramux`;
-  showPanels("compare", "adapters", ...(isAdmin ? ["fleet"] : []));
-  table.refreshIfDue();
+  showPanels("compare", "adapters", "usage", ...(isAdmin ? ["fleet"] : []));
+  table.refreshIfDue(isAdmin, Object.keys(status.tenants ?? {}));
+  usage.refreshIfDue(isAdmin);
   if (isAdmin) {
     showThroughput(status);
     showReplicas(status.replicas);

@@ -7,11 +7,13 @@ from loramux.results import Completion, TokenLogprobs
 from loramux.sampling import SamplingParams
 
 if TYPE_CHECKING:
+    from loramux.batch.local import BatchLLM
     from loramux.llm import LLM
 
 __all__ = [
     "LLM",
     "AdapterError",
+    "BatchLLM",
     "Completion",
     "LoramuxError",
     "ModelError",
@@ -23,9 +25,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # LLM brings in torch, which takes seconds that the command line's clients should not pay.
+    # These bring in torch, which takes seconds that the command line's clients should not pay.
     if name == "LLM":
         from loramux.llm import LLM
 
         return LLM
+    if name == "BatchLLM":
+        from loramux.batch.local import BatchLLM
+
+        return BatchLLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

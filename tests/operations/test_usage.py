@@ -59,6 +59,24 @@ def test_usage_is_the_sum_of_the_replies_and_outlives_the_server(open_shop, root
         assert shop.get("bob", "GET /v1/usage")["data"][-1]["day"] == today
 
 
+def test_the_other_dialects_count_too_under_the_side_that_answered(shop):
+    key, messages = shop.new_tenant("polyglot"), [{"role": "user", "content": "hi"}]
+    shop.add(key, "sql", 1)
+    shop.split(key, "alias", {"sql": 1}).raise_for_status()
+    replies = [
+        shop.get(key, "POST /v1/responses", {"model": "alias", "input": "hi"}),
+        shop.get(
+            key, "POST /v1/messages", {"model": "alias", "messages": messages, "max_tokens": 3}
+        ),
+    ]
+    shop.get(key, "POST /v1/messages/count_tokens", {"model": "alias", "messages": messages})
+    assert [reply["model"] for reply in replies] == ["sql"] * 2
+    tokens_in, tokens_out = (
+        sum(reply["usage"][name] for reply in replies) for name in ("input_tokens", "output_tokens")
+    )
+    assert list_usage(shop, key) == {("polyglot", "sql"): [2, tokens_in, 0, tokens_out]}
+
+
 def test_cancelled_and_resumed_streams_count_once(open_shop, tmp_path):
     with open_shop() as shop:
         shop.allow_steps(3)

@@ -30,16 +30,17 @@ class LocalEngine:
                     self._followers.append(follower)
             self.engine = Engine.start(settings, rendezvous=rendezvous)
         except BaseException:
-            self._reap(wait_s=0)
+            self.reap(wait_s=0)
             raise
 
     def close(self) -> None:
         try:
             self.engine.close()
         finally:
-            self._reap(_EXIT_WAIT_S)
+            self.reap()
 
-    def _reap(self, wait_s: float) -> None:
+    def reap(self, wait_s: float = _EXIT_WAIT_S) -> None:
+        """Wait for the shards' processes, which end once the engine has been closed."""
         for follower in self._followers:
             try:
                 follower.wait(wait_s)

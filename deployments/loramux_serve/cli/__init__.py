@@ -6,7 +6,7 @@ import sys
 import typer
 
 from loramux.errors import LoramuxError
-from loramux_serve.cli import adapters, bench, chat, profile, serve, status, tenants, usage
+from loramux_serve.cli import adapters, batch, bench, chat, profile, serve, status, tenants, usage
 
 app = typer.Typer(
     help="Serve one base model and any number of LoRA adapters.",
@@ -20,6 +20,7 @@ app.add_typer(tenants.app, name="tenants")
 app.command()(chat.chat)
 app.command()(status.status)
 app.command()(usage.usage)
+app.command()(batch.batch)
 app.command()(bench.bench)
 app.command()(profile.profile)
 

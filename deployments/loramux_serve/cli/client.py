@@ -26,17 +26,17 @@ def in_path(name: str) -> str:
 class Client:
     def __init__(self, url: str, api_key: str | None, tenant: str | None = None) -> None:
         self._query = {} if tenant is None else {"tenant": tenant}
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self.url = url.rstrip("/").removesuffix("/v1")
         if api_key and not (api_key.isascii() and api_key.strip().isprintable()):
             raise LoramuxError("The API key has characters that an HTTP header cannot carry")
-        self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self.headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         with self.stream(method, path, **options) as response:
             try:
                 return json.loads(response.read())
             except ValueError:
-                raise LoramuxError(f"{self._url}{path} is not a model server's route") from None
+                raise LoramuxError(f"{self.url}{path} is not a model server's route") from None
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -45,14 +45,14 @@ class Client:
         options["params"] = self._query | options.get("params", {}) or None
         try:
             with httpx.stream(
-                method, self._url + path, headers=self._headers, timeout=timeout, **options
+                method, self.url + path, headers=self.headers, timeout=timeout, **options
             ) as response:
                 if not response.is_success:
                     response.read()
                     raise LoramuxError(_explain(response))
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise LoramuxError(f"The server at {self._url} did not answer: {error}") from None
+            raise LoramuxError(f"The server at {self.url} did not answer: {error}") from None
 
 
 def _explain(response: httpx.Response) -> str:

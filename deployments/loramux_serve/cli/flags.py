@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +12,8 @@ from loramux.config import Settings
 from loramux.errors import SettingsError
 from loramux_serve.config_file import read_config
 
+Command = Callable[..., None]
+
 _REPEATED_FLAGS = {
     "adapters": ("--adapter", "NAME=SOURCE"),
     "adapter_dirs": ("--adapter-dir", "FOLDER"),
@@ -19,12 +21,16 @@ _REPEATED_FLAGS = {
 }
 
 
-def with_a_flag_for_each_setting(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer these in place of the command's last parameter, which is `**flags`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    signature = inspect.Signature([*own, *map(_flag, Settings.model_fields)])
-    command.__signature__ = signature  # type: ignore[attr-defined]
-    return command
+def with_flags_for(names: Iterable[str]) -> Callable[[Command], Command]:
+    """Show typer these settings in place of a command's last parameter, which is `**flags`."""
+
+    def add_flags(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        signature = inspect.Signature([*own, *map(_flag, names)])
+        command.__signature__ = signature  # type: ignore[attr-defined]
+        return command
+
+    return add_flags
 
 
 def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:

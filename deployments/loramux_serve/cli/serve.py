@@ -23,11 +23,11 @@ from loramux.api.keys import is_loopback
 from loramux.config import Settings
 from loramux.errors import LoramuxError, SettingsError, UnavailableError
 from loramux_serve import APP_NAME, local_ray
-from loramux_serve.cli.flags import read_settings, with_a_flag_for_each_setting
+from loramux_serve.cli.flags import read_settings, with_flags_for
 from loramux_serve.defaults import complete
 
 
-@with_a_flag_for_each_setting
+@with_flags_for(Settings.model_fields)
 def serve(
     config: Annotated[
         Path | None, typer.Option(help="A Ray Serve config, or a YAML file of settings")

@@ -16,7 +16,7 @@ from loramux.adapters.registry.mender import Mend, mending
 from loramux.engine.messages import Output, Request
 from loramux.errors import DeadlineError, UnavailableError
 from loramux.gateway.job import Job, Model
-from loramux.gateway.record import Attempt, Charge
+from loramux.gateway.record import Charge, SequenceAttempt
 from loramux.results import Completion
 from loramux.text.transcript import Transcript
 from loramux.transport.engine_client import EngineClient, ReplicaLostError
@@ -169,7 +169,7 @@ class Generation:
             grammar=self._grammar,
             predicted_token_ids=self.job.predicted_token_ids,
         )
-        noted = Attempt(index, queued_at=time.monotonic())
+        noted = SequenceAttempt(index, queued_at=time.monotonic())
         self.model.record.attempts.append(noted)
 
         def receive(output: Output) -> bool:

@@ -33,7 +33,7 @@ class Work(Protocol):
 
 
 @dataclass(slots=True)
-class Attempt:
+class SequenceAttempt:
     """One try at running one sequence. Its times are those of `time.monotonic`."""
 
     sequence: int
@@ -70,7 +70,7 @@ class RequestRecord:
     quota: Quota | None = None
     ready_at: float | None = None
     """When its name had become a version, with the tokenizer loaded."""
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[SequenceAttempt] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
     _ended_with: Charge = field(default_factory=Charge)
 
@@ -89,14 +89,14 @@ class RequestRecord:
         is_complete = all(each.is_complete for each in self.work)
         return OK if is_complete and (self.work or error is None) else CANCELLED
 
-    def find_slowest(self, now: float) -> list[Attempt]:
+    def find_slowest(self, now: float) -> list[SequenceAttempt]:
         """The attempts of the sequence whose first token came last."""
         by_sequence = defaultdict(list)
         for attempt in self.attempts:
             by_sequence[attempt.sequence].append(attempt)
         return max(by_sequence.values(), key=lambda each: _first_output(each) or now, default=[])
 
-    def measure(self, attempts: list[Attempt], now: float) -> Timings:
+    def measure(self, attempts: list[SequenceAttempt], now: float) -> Timings:
         first_output_at = _first_output(attempts)
         return Timings(
             queued_s=sum((e.granted_at or e.ended_at or now) - e.queued_at for e in attempts),
@@ -106,5 +106,5 @@ class RequestRecord:
         )
 
 
-def _first_output(attempts: list[Attempt]) -> float | None:
+def _first_output(attempts: list[SequenceAttempt]) -> float | None:
     return next((each.first_output_at for each in attempts if each.first_output_at), None)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loramux.errors import SettingsError
-from loramux.gateway.record import CANCELLED, OK, Attempt, RequestRecord
+from loramux.gateway.record import CANCELLED, OK, RequestRecord, SequenceAttempt
 
 _TRACES_PATH = "/v1/traces"
 _CONVENTIONAL_NAMES = {
@@ -43,7 +43,11 @@ class Spans:
         self._tracer = self._provider.get_tracer("loramux")
 
     def add(
-        self, record: RequestRecord, attempts: list[Attempt], line: Mapping[str, Any], now: float
+        self,
+        record: RequestRecord,
+        attempts: list[SequenceAttempt],
+        line: Mapping[str, Any],
+        now: float,
     ) -> None:
         from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator

@@ -75,6 +75,22 @@ def test_a_kill_at_any_write_of_the_migration_loses_nothing(
     assert swapped.version == OLD and num_writes >= 5
 
 
+def test_a_server_opens_a_store_of_format_2_whole(open_shop, zoo, tmp_path):
+    header = shutil.copytree(FIXTURES / "state_format_2", tmp_path / "state") / "store.json"
+    header.write_text(header.read_text().replace("zoo/llama", str(zoo.base("llama").resolve())))
+    with open_shop() as shop:
+        (used,) = shop.get("sk-fixture", "GET /v1/usage")["data"]
+        assert list(used.values()) == ["acme", "sql", "2026-01-01", 3, 30, 16, 10]
+        assert shop.get("root", "GET /v1/tenants/acme")["tokens_per_minute"] == 1000
+        assert shop.get("root", "GET /v1/adapters/sql")["pinned"]
+        history = shop.get("sk-fixture", "GET /v1/adapters/support")["history"]
+        assert [(e["version"], e["metadata"]["run"]) for e in history] == [(NEW, 2), (OLD, 1)]
+        sides = [shop.version_of("sk-fixture", "support", user=user) for user in "abcdefgh"]
+        assert "".join("n" if each == NEW else "o" for each in sides) == "nnnonono"
+        assert shop.get("sk-fixture", "POST /v1/adapters/support/rollback")["version"] == NEW
+    assert len(read_log(tmp_path / "state", "audit")) == 5
+
+
 def test_only_the_server_that_holds_a_store_changes_its_format(open_store, tmp_path):
     open_store(shutil.copytree(FIXTURES / "state_format_1", tmp_path / "old"))
     assert json.loads((tmp_path / "old/store.json").read_text())["format"] == 1

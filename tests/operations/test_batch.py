@@ -182,6 +182,7 @@ def test_the_ray_data_example_on_two_nodes(zoo):
     texts, expected = zoo_requests(zoo)
     with Cluster() as cluster:
         (cluster.home / "in.jsonl").write_text("\r\n".join(texts))
+        cluster.env["RAY_worker_niceness"] = "0"  # or a busy machine starves the workers
         nodes = cluster.start(sys.executable, "-u", "-c", TWO_NODES)
         wait_for(lambda: "Up at" in cluster.log() or nodes.poll() is not None, 280)
         cluster.env["RAY_ADDRESS"] = cluster.log().split("Up at ")[1].split()[0]

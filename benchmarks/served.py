@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 import yaml
 
-from benchmarks import fixtures
+from benchmarks import chats, fixtures
 from benchmarks.measure import Report, short_prompts, workload
 from loramux.bench.load_generator import run_load
 from loramux_serve.local_ray import LOOPBACK_ENVIRONMENT, make_ray_home
@@ -65,6 +65,7 @@ def wait_until_healthy(url: str, server: subprocess.Popen[bytes]) -> None:
 def main(report: Report) -> None:
     model = fixtures.write_model("llama-8b-with-text", fixtures.LLAMA_8B)
     fixtures.write_tokenizer(model)
+    chats.write_template(model)
     folders = fixtures.llama_adapters(range(64))
     settings = {
         "model": str(model),
@@ -83,6 +84,11 @@ def main(report: Report) -> None:
         report["its gap between tokens, ms, p50 and p99"] = [
             round(1e3 * gap_s, 1) for gap_s in result.token_gap_s
         ]
+        for name, rate in chats.measure(url, model, requests):
+            report[f"the same with {name}, and its share"] = [
+                round(rate, 1),
+                round(rate / result.output_tokens_per_s, 3),
+            ]
         (replica,) = httpx.get(f"{url}/v1/status").json()["replicas"]
         if replica["adapters"]["pool"] != len(folders):
             raise RuntimeError(f"The {len(folders)} adapters were not all different and resident")

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
@@ -63,20 +63,25 @@ async def run_load(
     seed: int = 0,
     arrivals_s: Sequence[float] | None = None,
     sampling: Mapping[str, float] | None = None,
+    as_chat: Callable[[list[int]], dict[str, Any]] | None = None,
 ) -> LoadResult:
     """Send (model, prompt, max_tokens) requests, all at once, at a Poisson rate or at `arrivals_s`.
 
+    With `as_chat` they go to Chat Completions, with the fields that it makes of each prompt.
     Raises `LoramuxError` if any request fails or gets other than `max_tokens` tokens, so that a
     fast wrong run is never reported.
     """
-    endpoint = f"{url.rstrip('/').removesuffix('/v1')}/v1/completions"
+    route = "chat/completions" if as_chat else "completions"
+    endpoint = f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
     options = {"temperature": temperature, "top_p": top_p, "ignore_eos": True, "stream": True}
     options |= sampling or {}
     bodies = [
         orjson.dumps(
-            {**LoadRequest(*each)._asdict(), **options, "stream_options": {"include_usage": True}}
+            {"model": model, "max_tokens": max_tokens, "stream_options": {"include_usage": True}}
+            | (as_chat(prompt) if as_chat else {"prompt": prompt})
+            | options
         )
-        for each in requests
+        for model, prompt, max_tokens in requests
     ]
     rng = random.Random(seed)
     gaps = (rng.expovariate(requests_per_s) if requests_per_s else 0.0 for _ in requests)

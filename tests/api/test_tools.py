@@ -6,6 +6,7 @@ import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.api.echo_engine import END
 from tests.api.scripted import ScriptedEngine, saying
 from tests.api.test_chat import HELLO, SCHEMA, chat
 
@@ -161,6 +162,21 @@ def test_a_real_engine_holds_an_answer_to_a_call_or_to_the_response_format(serve
         (token_id,) = server.tokenizer.encode(first, add_special_tokens=False)
         content, calls, _ = read_reply(server.client, False, logit_bias={token_id: 100}, **options)
         assert (content, len(calls)) == (("", 1) if is_call else ("7", 0))
+
+
+def test_ignore_eos_runs_on_under_a_grammar_until_nothing_can_follow(server):
+    def finish(ignore_eos, **options):
+        extra = {"ignore_eos": ignore_eos}
+        (choice,) = chat(server.client, logit_bias={END: 100}, extra=extra, **options).choices
+        return choice.finish_reason, len(choice.token_ids)
+
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    assert [finish(each, tools=tools, max_tokens=5) for each in (False, True)] == [
+        ("stop", 1),
+        ("length", 5),
+    ]
+    digit = {"type": "integer", "minimum": 0, "maximum": 9}
+    assert finish(True, response_format={"type": "json_object", "schema": digit})[0] == "stop"
 
 
 def allow(*names):

@@ -167,7 +167,7 @@ def test_a_grammar_that_fails_midway_is_an_error_and_not_a_stop(llm):
     engine = llm._engine
     for name in ("whole", "broken"):
         engine.add(Request(id=name, prompt_token_ids=PROMPT, params=params, grammar=grammar))
-    engine._sequences["broken"].constraint._matcher.result().consume_token(EOS)
+    engine._sequences["broken"].constraint.compiled.matcher.consume_token(EOS)
     outputs = run_to_end(engine)
     assert [output.finish_reason for output in outputs["whole"]] == [None] * 3 + ["stop"]
     assert "grammar cannot be followed" in str(outputs["broken"][-1].error)

@@ -172,7 +172,8 @@ def test_a_grammar_dictates_text_that_the_tokenizer_would_change(form, family, t
         request = Request(id="", prompt_token_ids=[], params=SamplingParams(), grammar=grammar)
         constraint, token_ids = compiler.start(request), []
         while not (token_ids and constraint.ends(token_ids[-1])):
-            allowed = np.unpackbits(constraint.mask().view(np.uint8), bitorder="little")
+            (mask,) = compiler.find_masks({0: (constraint, ())})[0]
+            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
             token_ids.append(int(allowed.argmax()))
     assert json.loads(load(base).decode(token_ids)) == text
 

@@ -192,14 +192,14 @@ class Engine:
         (step, wait), self._in_flight = self._in_flight, None
         return self._scheduler.commit(step, wait())
 
-    @staticmethod
-    def _guide(step: Step) -> Guidance:
-        guidance = Guidance({}, {})
+    def _guide(self, step: Step) -> Guidance:
+        guidance, constrained = Guidance({}, {}), {}
         for chunk, sequence in zip(step.plan.chunks, step.sequences, strict=True):
             attempt = step.attempts.get(sequence)
             if attempt and attempt.num_unsure and not sequence.finished:
                 guidance.num_skipped[chunk.batch_slot] = attempt.num_skipped
             if sequence.constraint and chunk.samples and not sequence.finished:
                 drafts = attempt.drafts if attempt else []
-                guidance.masks[chunk.batch_slot] = sequence.constraint.masks(drafts)
+                constrained[chunk.batch_slot] = sequence.constraint, drafts
+        guidance.masks.update(self._grammars.find_masks(constrained))
         return guidance

@@ -2,13 +2,15 @@
 
 import hashlib
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import llguidance
+import llguidance.numpy
 import numpy as np
 import orjson
 from numpy.typing import NDArray
@@ -26,24 +28,40 @@ _MOST_GRAMMARS = 16
 _STACK_BYTES = 16 * 2**20
 """Twice that of the trial in `text/grammar.py`, which every grammar has passed."""
 
+Mask = NDArray[np.int32]
+"""One bit for each token, lowest first, set where the token is allowed."""
+
+
+class _Compiled(NamedTuple):
+    matcher: llguidance.LLMatcher
+    num_words: int
+    """Of a mask: an adapter's vocabulary may be larger than the base's."""
+    end_token_ids: frozenset[int]
+    """Those that llguidance allows where the text may end."""
+
 
 class Constraint:
     """One request's place in its grammar. Stop tokens are allowed only where the text may end."""
 
-    def __init__(
-        self, matcher: Future[llguidance.LLMatcher], stop_token_ids: Collection[int]
-    ) -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: Future[_Compiled], stop_token_ids: frozenset[int]) -> None:
+        self._compiled = compiled
         self._stop_token_ids = stop_token_ids
+
+    @cached_property
+    def compiled(self) -> _Compiled:
+        return self._compiled.result()
 
     def is_compiled(self) -> bool:
         """Raises `RequestError` if the grammar turned out to be invalid."""
-        return self._matcher.done() and self._matcher.result() is not None
+        return self._compiled.done() and self.compiled is not None
 
-    def masks(self, drafts: Sequence[int] = ()) -> list[NDArray[np.int32]]:
-        """The mask for the next token, and one after each draft until a draft is ruled out."""
-        matcher = self._matcher.result()
-        masks = [self._mask(matcher)]
+    def masks(self, first: Mask, drafts: Sequence[int]) -> list[Mask]:
+        """The mask for the next token, and one after each draft until a draft is ruled out.
+
+        `first` is what llguidance gives for the next token.
+        """
+        matcher = self.compiled.matcher
+        masks = [self._with_stops(first, matcher)]
         for token_id in drafts:
             word, bit = divmod(token_id, 32)
             is_allowed = word < len(masks[-1]) and int(masks[-1][word]) >> bit & 1
@@ -52,26 +70,25 @@ class Constraint:
             if len(masks) == 1:  # since llguidance cannot roll every grammar back
                 matcher = matcher.deep_copy()
             matcher.consume_token(token_id)
-            masks.append(self._mask(matcher))
+            mask = np.frombuffer(bytearray(matcher.compute_bitmask()), np.int32)
+            masks.append(self._with_stops(mask, matcher))
         return masks
-
-    def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.int32]:
-        """One bit for each token, lowest first, set where the token is allowed."""
-        bits = bytearray(matcher.compute_bitmask())
-        may_end = matcher.is_accepting() or matcher.is_error()
-        for token_id in self._stop_token_ids:
-            bits += bytes(max(token_id // 32 * 4 + 4 - len(bits), 0))
-            index, bit = divmod(token_id, 8)
-            bits[index] = bits[index] & ~(1 << bit) | may_end << bit
-        return np.frombuffer(bits, np.int32)
 
     def ends(self, token_id: int) -> bool:
         """Advance by one token, and say whether nothing can follow it."""
-        matcher, stops = self._matcher.result(), token_id in self._stop_token_ids
+        matcher, stops = self.compiled.matcher, token_id in self._stop_token_ids
         if not stops:
             matcher.consume_token(token_id)
         _check(matcher)
         return stops or matcher.is_stopped()
+
+    def _with_stops(self, mask: Mask, matcher: llguidance.LLMatcher) -> Mask:
+        may_end = matcher.is_accepting() or matcher.is_error()
+        # With `ignore_eos` the text goes on for as long as it can.
+        if ignored := self.compiled.end_token_ids - self._stop_token_ids:
+            mask = _set_bits(mask, ignored, False)
+            mask = mask if mask.any() else _set_bits(mask, ignored, True)
+        return _set_bits(mask, self._stop_token_ids, may_end)
 
 
 class GrammarCompiler:
@@ -96,13 +113,38 @@ class GrammarCompiler:
             self._find_vocabulary(self._base_folder)
 
     def start(self, request: Request) -> Constraint:
-        matcher = self._threads.submit(self._prepare, request)
-        return Constraint(matcher, frozenset(request.params.stop_token_ids))
+        compiled = self._threads.submit(self._prepare, request)
+        return Constraint(compiled, frozenset(request.params.stop_token_ids))
+
+    def find_masks(
+        self, wanted: Mapping[int, tuple[Constraint, Sequence[int]]]
+    ) -> dict[int, list[Mask]]:
+        """For each constraint and its drafts, `Constraint.masks`.
+
+        One mask takes up to a few hundred microseconds, so those of a full batch would take longer
+        than a GPU's step. They are computed on several cores, in one call for each vocabulary size.
+        """
+        by_size: dict[int, list[int]] = {}
+        for key, (constraint, _) in wanted.items():
+            by_size.setdefault(constraint.compiled.num_words, []).append(key)
+        masks = {}
+        for num_words, keys in by_size.items():
+            rows = [(wanted[key][0].compiled.matcher, row) for row, key in enumerate(keys)]
+            firsts = np.empty((len(keys), num_words), np.int32)
+            llguidance.numpy.fill_next_token_bitmask_par(self._maskers, rows, firsts)
+            for key, first in zip(keys, firsts, strict=True):
+                constraint, drafts = wanted[key]
+                masks[key] = constraint.masks(first, drafts)
+        return masks
+
+    @cached_property
+    def _maskers(self) -> llguidance.LLExecutor:
+        return llguidance.LLExecutor()
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _prepare(self, request: Request) -> llguidance.LLMatcher:
+    def _prepare(self, request: Request) -> _Compiled:
         assert request.grammar is not None
         location = request.adapter.location if request.adapter else self._base_folder
         try:
@@ -112,7 +154,8 @@ class GrammarCompiler:
         except (OSError, ValueError, ModelError) as error:
             raise RequestError(f"The grammar cannot be used with this model: {error}") from error
         _check(matcher)
-        return matcher
+        end_token_ids = frozenset(self._end_token_ids or [vocabulary.eos_token])
+        return _Compiled(matcher, -(-vocabulary.vocab_size // 32), end_token_ids)
 
     def _find_vocabulary(self, location: str) -> llguidance.LLTokenizer:
         """That of the tokenizer at `location`, or the base's if none is there."""
@@ -134,6 +177,17 @@ class GrammarCompiler:
         if loaded is None:
             raise ValueError("it has no tokenizer")
         return str(loaded.backend_tokenizer.to_str())
+
+
+def _set_bits(mask: Mask, token_ids: frozenset[int], allowed: bool) -> Mask:
+    """In place, unless the mask has to grow."""
+    if (num_missing := max(token_ids, default=0) // 32 + 1 - len(mask)) > 0:
+        mask = np.pad(mask, (0, num_missing))
+    bits = mask.data.cast("B")
+    for token_id in token_ids:
+        index, bit = divmod(token_id, 8)
+        bits[index] = bits[index] & ~(1 << bit) | allowed << bit
+    return mask
 
 
 def _compile(vocabulary: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:

@@ -20,8 +20,8 @@ _MARKS = {
     "thinking": "<tool_call><think>",
     "unknown": "",
 }
-FAILURE = -1
-"""In a script, where the request fails."""
+FAILURE, ABORT = -1, -2
+"""In a script: where the request fails, and where a pause ends it."""
 
 
 class ScriptedEngine(EchoEngine):
@@ -33,6 +33,8 @@ class ScriptedEngine(EchoEngine):
     def _answer(self, request):
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         for count, token_id in enumerate([*script, END], 1):
+            if token_id == ABORT:
+                yield Output(request.id, None, "abort")
             if token_id == FAILURE:
                 yield Output(request.id, None, "stop", error=LoramuxError("It broke"))
             reason = "stop" if token_id == END else None

@@ -18,7 +18,7 @@ from tests.api.dialects import (
     prompt_of_chat,
 )
 from tests.api.echo_engine import EchoEngine
-from tests.api.scripted import FAILURE, ScriptedEngine, last_prompt, last_request, saying
+from tests.api.scripted import ABORT, FAILURE, ScriptedEngine, last_prompt, last_request, saying
 from tests.api.server import Server, read_events
 from tests.api.test_chat import HELLO, chat
 
@@ -184,6 +184,16 @@ def test_a_user_is_on_the_same_side_of_a_split_in_every_dialect(scripted, messag
     for user, side in zip(users, expected, strict=True):
         assert client.responses.create(model="ab", input="Hi", user=user).model == side
         assert messages.create(**ASK | {"model": "ab"}, metadata={"user_id": user}).model == side
+
+
+def test_an_aborted_reply_passes_for_a_whole_one_in_no_dialect(scripted, messages):
+    client = saying(scripted, CALL)
+    ScriptedEngine.scripts[0].append(ABORT)
+    assert messages.create(**ASK).stop_reason == "pause_turn"
+    assert client.responses.create(model="qwen3", input="Hi").status == "incomplete"
+    body = {"model": "qwen3", "messages": HELLO, "tools": [{"type": "function", "function": ORDER}]}
+    (choice,) = scripted.http.post("/v1/chat/completions", json=body).json()["choices"]
+    assert choice["finish_reason"] == "abort"
 
 
 def saying_as_user(*blocks):

@@ -192,7 +192,7 @@ async def _stream(chat: Chat, blocks: Blocks, writer: BlockWriter) -> AsyncItera
 def _read(chat: Chat, blocks: Blocks, completion: Completion) -> list[Step]:
     steps = blocks.feed(chat.read(0, completion))
     if completion.finish_reason:
-        steps += blocks.finish(is_cut_off=completion.finish_reason == "length")
+        steps += blocks.finish(is_cut_off=completion.finish_reason != "stop")
     return steps
 
 

@@ -7,7 +7,7 @@ from loramux.results import Completion
 from loramux.text.chat.events import Event
 from loramux.text.chat.plan import ChatPlan
 
-Ending = Literal["turn", "calls", "stop_string", "length"]
+Ending = Literal["turn", "calls", "stop_string", "length", "abort"]
 """Why a reply ended. With `calls`, the model stopped by itself and waits for their results."""
 
 
@@ -24,8 +24,8 @@ class Chat:
     def ending(self, index: int) -> Ending:
         """Of a sequence that has been read to its end."""
         transcript = self.generation.transcripts[index]
-        if transcript.finish_reason != "stop":
-            return "length"
+        if transcript.finish_reason in ("length", "abort"):
+            return transcript.finish_reason
         if self._readers[index].num_calls:
             return "calls"
         return "stop_string" if transcript.met_stop_string else "turn"

@@ -30,6 +30,7 @@ _STOP_REASONS = {
     "calls": "tool_use",
     "stop_string": "stop_sequence",
     "length": "max_tokens",
+    "abort": "pause_turn",  # as there, sending the reply back continues it
 }
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),

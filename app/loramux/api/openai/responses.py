@@ -83,8 +83,8 @@ class _Writer:
     def whole(self, blocks: list[Block]) -> Json:
         output = [self._item(block, block.text) for block in blocks]
         response = self._begun | {"output": output, "usage": self._usage()}
-        if self._chat.ending(0) == "length":
-            reason = {"reason": "max_output_tokens"}
+        if (ending := self._chat.ending(0)) in ("length", "abort"):
+            reason = {"reason": "max_output_tokens" if ending == "length" else None}
             return response | {"status": "incomplete", "incomplete_details": reason}
         return response | {"status": "completed", "completed_at": int(time.time())}
 

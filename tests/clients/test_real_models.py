@@ -26,7 +26,6 @@ def test_a_model_calls_a_tool_and_answers_from_its_result(model_id, dtype, think
     settings = {"dtype": dtype, "pool_bytes": "256MiB", "step_timeout_s": 600}
     with Server(model_id, tmp_path, **settings) as server:
         (first,) = server.client.chat.completions.create(**options).choices
-        print(first)
         (call,) = first.message.tool_calls
         assert (call.function.name, first.finish_reason) == ("get_weather", "tool_calls")
         assert json.loads(call.function.arguments) == {"city": "Oslo"}
@@ -37,5 +36,4 @@ def test_a_model_calls_a_tool_and_answers_from_its_result(model_id, dtype, think
         (second,) = server.client.chat.completions.create(
             **options, reasoning_effort="none"
         ).choices
-        print(second)
         assert "17" in second.message.content and second.finish_reason == "stop"

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from loramux.errors import AdapterError, LoramuxError, ModelError, RequestError, SettingsError
-from loramux.results import Completion, TokenLogprobs
+from loramux.results import Classification, Completion, TextEmbedding, TokenLogprobs
 from loramux.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -14,12 +14,14 @@ __all__ = [
     "LLM",
     "AdapterError",
     "BatchLLM",
+    "Classification",
     "Completion",
     "LoramuxError",
     "ModelError",
     "RequestError",
     "SamplingParams",
     "SettingsError",
+    "TextEmbedding",
     "TokenLogprobs",
 ]
 

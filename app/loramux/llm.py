@@ -15,12 +15,13 @@ from typing import Any, Self
 from torch import Tensor
 from tqdm import tqdm
 
-from loramux.adapters.peft.summary import require_heads
+from loramux.adapters.peft.summary import AdapterSummary, require_heads
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.registry.catalogue import Catalogue
 from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.sources.source import Source
 from loramux.adapters.sources.tensors import TensorSource
+from loramux.adapters.tasks import Pooling
 from loramux.concurrency.interruptible import InterruptibleThread
 from loramux.config import DEFAULT_HEADS, DEFAULT_MODEL, EngineSettings
 from loramux.engine.distributed.shard_group import ShardGroup
@@ -29,13 +30,15 @@ from loramux.engine.messages import Request
 from loramux.errors import RequestError, UnavailableError
 from loramux.models.checkpoint import open_checkpoint
 from loramux.progress import BAR_DELAY_S
-from loramux.results import Completion
+from loramux.results import Classification, Completion, TextEmbedding
 from loramux.sampling import SamplingParams
 from loramux.standby import Standby, parts_at_level, parts_with_tags
+from loramux.text.pooling import PooledJob, Result, classifying, embedding
 from loramux.text.tokenizer import Tokenizer, vet_tokenizer_files
 from loramux.text.transcript import Transcript
 
-Prompt = str | Sequence[int] | Tensor
+Text = str | Sequence[int]
+Prompt = Text | Tensor
 """Text, token ids, or embeddings of shape [tokens, hidden size]."""
 Messages = Sequence[Mapping[str, Any]]
 
@@ -64,6 +67,7 @@ class LLM:
         description = self._engine.description
         self._tokenizer = tokenizer = Tokenizer.load(description)
         self._adapter_tokenizers: dict[str, Tokenizer] = {}
+        self._summaries: dict[str, AdapterSummary] = {}
         base = open_checkpoint(description, parsed.random_weights)
         assert isinstance(self._engine.shards, ShardGroup)
         forks = self._engine.shards.local.fork_server
@@ -153,6 +157,42 @@ class LLM:
         with self._exclusive():
             self._give_back(self._engine.standby.given_back - parts_with_tags(tags))
 
+    def classify(
+        self,
+        prompts: Text | Sequence[Text],
+        adapter: str | Sequence[str],
+        *,
+        progress: bool = True,
+    ) -> list[Classification]:
+        """Score each prompt with a classifier or a reward model: one for all, or one for each."""
+        with self._exclusive():
+            jobs = []
+            for prompt, name in _pair_up(prompts, adapter):
+                ref, tokenizer = self._resolve(name)
+                jobs.append(classifying(prompt, ref, self._describe(name), tokenizer))
+            return self._pool(jobs, progress)
+
+    def embed(
+        self,
+        prompts: Text | Sequence[Text],
+        adapter: str | Sequence[str | None] | None = None,
+        pooling: Pooling | None = None,
+        *,
+        prompt_name: str | None = None,
+        progress: bool = True,
+    ) -> list[TextEmbedding]:
+        """Make a vector of length 1 for each prompt.
+
+        `pooling` is by default the adapter's own, or else the last token. `prompt_name` picks one
+        of the prefixes that sentence-transformers saved with the adapter, such as `query`.
+        """
+        with self._exclusive():
+            jobs = []
+            for prompt, name in _pair_up(prompts, adapter):
+                (ref, tokenizer), summary = self._resolve(name), self._describe(name)
+                jobs.append(embedding(prompt, ref, summary, tokenizer, pooling, prompt_name))
+            return self._pool(jobs, progress)
+
     def close(self) -> None:
         """Free the device's memory, the copies of adapters, and any shard processes."""
         with self._lock:
@@ -202,10 +242,24 @@ class LLM:
             self._adapter_tokenizers[ref.version] = self._tokenizer.for_adapter(ref.location)
         return ref, self._adapter_tokenizers[ref.version]
 
+    def _describe(self, name: str | None) -> AdapterSummary | None:
+        if name is None:
+            return None
+        version = self._catalogue.find(name).version
+        if version not in self._summaries:
+            self._summaries[version] = self._catalogue.describe(name)
+        return self._summaries[version]
+
+    def _pool(self, jobs: Sequence[PooledJob[Result]], progress: bool) -> list[Result]:
+        requests = [(job.request(next(self._request_ids)), job) for job in jobs]
+        self._thread.run(partial(self._run, requests, progress))
+        return [job.result() for job in jobs]
+
     def _forget(self, versions: Iterable[str]) -> None:
         for version in versions:
             self._engine.forget(version)
             self._adapter_tokenizers.pop(version, None)
+            self._summaries.pop(version, None)
 
     def _prepare(
         self, prompt: Prompt, params: SamplingParams, name: str | None
@@ -231,7 +285,10 @@ class LLM:
         return request, Transcript(tokenizer, params, len(token_ids), ref.version if ref else None)
 
     def _run(
-        self, jobs: list[tuple[Request, Transcript]], progress: bool, interrupted: threading.Event
+        self,
+        jobs: Sequence[tuple[Request, Transcript | PooledJob[Any]]],
+        progress: bool,
+        interrupted: threading.Event,
     ) -> None:
         self._engine.standby.check_awake()
         unfinished = {request.id: transcript for request, transcript in jobs}
@@ -270,8 +327,16 @@ def _as_token_ids(prompt: Any) -> list[int]:
     try:
         return [operator.index(token_id) for token_id in prompt]
     except TypeError:
-        message = "A prompt must be text, a list of token ids, or a tensor of embeddings"
+        message = (
+            "A prompt must be text, a list of token ids, or to generate a tensor of embeddings"
+        )
         raise RequestError(message, "prompt") from None
+
+
+def _pair_up(prompts: Any, adapter: Any) -> Iterator[tuple[str | list[int], str | None]]:
+    batch = [prompts] if _is_one_prompt(prompts) else list(prompts)
+    for prompt, name in zip(batch, _one_each(adapter, len(batch), "adapter"), strict=True):
+        yield prompt if isinstance(prompt, str) else _as_token_ids(prompt), name
 
 
 def _one_each(value: Any, count: int, name: str) -> list[Any]:

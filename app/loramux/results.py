@@ -37,3 +37,27 @@ class Completion:
     num_accepted_drafts: int = 0
     """How many tokens so far were guessed, and so took no step of their own."""
     num_rejected_drafts: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classification:
+    """A classifier's verdict on one prompt. A reward model has one label."""
+
+    logits: list[float]
+    probs: list[float]
+    """A softmax; a sigmoid for one label or `multi_label_classification`; for `regression`, the
+    logits again."""
+    label: str
+    """That of the highest logit."""
+    adapter_version: str | None = None
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEmbedding:
+    vector: list[float]
+    """Of length 1."""
+    adapter_version: str | None = None
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0

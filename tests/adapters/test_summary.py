@@ -22,6 +22,8 @@ def test_summary_of_a_plain_adapter(open_store):
         "has_chat_template": False,
         "stop_token_ids": (),
         "warnings": (),
+        "classifier": None,
+        "embedder": None,
     }
 
 

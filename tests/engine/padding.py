@@ -32,9 +32,9 @@ class _Padded:
 def pad_as_graphs_do(monkeypatch):
     runner = shard.Runner
 
-    def build(model, batch_slots, adapters, buffer, sampler, verifier, _):
+    def build(model, batch_slots, adapters, buffer, sampler, verifier, readers, _):
         return runner(
-            model, batch_slots, adapters, buffer, sampler, verifier, _Padded(model, buffer)
+            model, batch_slots, adapters, buffer, sampler, verifier, readers, _Padded(model, buffer)
         )
 
     monkeypatch.setattr(shard, "Runner", build)

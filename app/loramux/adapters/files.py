@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -15,7 +16,7 @@ SAFETENSORS = "adapter_model.safetensors"
 PICKLE = "adapter_model.bin"
 GENERATION_CONFIG = "generation_config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-"""The template for requests with tools. It is the one file that lies in a subfolder."""
+"""The template for requests with tools."""
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -28,7 +29,15 @@ TOKENIZER_FILES = (
     TOOL_TEMPLATE,
     GENERATION_CONFIG,
 )
-MEDUSA_CONFIG = "config.json"
+MODEL_CONFIG = "config.json"
+"""It describes Medusa heads, or names a classifier's labels."""
+SENTENCE_MODULES, SENTENCE_CONFIG, TRANSFORMER_CONFIG, POOLING_CONFIG = SENTENCE_FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
+)
+"""Those of sentence-transformers. The others count only beside the first."""
 MEDUSA_SAFETENSORS, MEDUSA_PICKLE = MEDUSA_FILES = (
     "medusa_lm_head.safetensors",
     "medusa_lm_head.pt",
@@ -36,8 +45,9 @@ MEDUSA_SAFETENSORS, MEDUSA_PICKLE = MEDUSA_FILES = (
 MARKS = (CONFIG, *MEDUSA_FILES)
 """A folder with any of these is an adapter's."""
 WEIGHT_FILES = (SAFETENSORS, PICKLE, *MEDUSA_FILES)
-CONFIG_AND_WEIGHTS = (CONFIG, *WEIGHT_FILES, MEDUSA_CONFIG)
-ADAPTER_FILES = (*CONFIG_AND_WEIGHTS, *TOKENIZER_FILES)
+CONFIG_AND_WEIGHTS = (CONFIG, *WEIGHT_FILES, MODEL_CONFIG, SENTENCE_MODULES)
+ADAPTER_FILES = (*CONFIG_AND_WEIGHTS, *SENTENCE_FILES[1:], *TOKENIZER_FILES)
+MEND = "Mend it, or save the adapter again"
 
 # Large, since each block must win the GIL back, yet small enough to stay in the CPU's cache.
 _BLOCK_BYTES = 4 * 2**20
@@ -55,9 +65,22 @@ def is_adapter(names: Collection[str]) -> bool:
 
 def is_used(name: str, names: Collection[str]) -> bool:
     """Whether one of `ADAPTER_FILES` counts in a folder that has `names`."""
-    if name == MEDUSA_CONFIG:
-        return any(file in names for file in MEDUSA_FILES)
+    if name in SENTENCE_FILES:
+        return SENTENCE_MODULES in names
     return {PICKLE: SAFETENSORS, MEDUSA_PICKLE: MEDUSA_SAFETENSORS}.get(name) not in names
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    return str(config.get("task_type")).upper() == "SEQ_CLS"
+
+
+def needs_model_config(folder: Path) -> bool:
+    """Beside any other adapter that file is its base's, and no part of its version."""
+    if any((folder / name).exists() for name in MEDUSA_FILES):
+        return True
+    with suppress(OSError, AdapterError):
+        return (folder / CONFIG).is_file() and is_classifier(read_json_object(folder / CONFIG))
+    return False
 
 
 def select_files(names: Collection[str], label: str, nested: Collection[str] = ()) -> list[str]:
@@ -93,8 +116,7 @@ def list_adapter_files(folder: Path, label: str) -> list[str]:
             raise refusal(label, "it is a file", "Give the folder that holds the adapter")
         raise refusal(label, "there is no such folder", "Check the path")
     names = [entry.name for entry in os.scandir(folder) if entry.is_file()]
-    if (folder / TOOL_TEMPLATE).is_file():
-        names.append(TOOL_TEMPLATE)
+    names += [name for name in (TOOL_TEMPLATE, POOLING_CONFIG) if (folder / name).is_file()]
     marks = () if is_adapter(names) else MARKS
     nested = {path.parent.name for mark in marks for path in folder.glob(f"*/{mark}")}
     return select_files(names, label, nested)
@@ -109,10 +131,14 @@ def select_from_tree(
 
 
 def list_stored_files(storage: Storage, folder: str) -> dict[str, FileInfo]:
-    """The files in `folder` and in the one subfolder that an adapter may have."""
-    subfolder = PurePosixPath(TOOL_TEMPLATE).parent
-    inner = storage.files(str(folder / subfolder))
-    return storage.files(folder) | {f"{subfolder}/{name}": inner[name] for name in inner}
+    """The files in `folder` and in the subfolders that an adapter may have."""
+    files = storage.files(folder)
+    for nested in (TOOL_TEMPLATE, POOLING_CONFIG):
+        if is_used(nested, files):
+            subfolder = PurePosixPath(nested).parent
+            inner = storage.files(str(folder / subfolder))
+            files = files | {f"{subfolder}/{name}": inner[name] for name in inner}
+    return files
 
 
 def read_blocks(file: IO[bytes]) -> Iterator[bytes]:
@@ -136,13 +162,16 @@ def check_file(path: Path) -> None:
             raise refusal(path.name, "it is a git-lfs pointer", "Run `git lfs pull`")
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path, label: str) -> Any:
     check_file(path)
-    remedy = "Mend it, or save the adapter again"
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise refusal(path.name, f"it is not valid JSON ({error})", remedy) from None
+        raise refusal(label, f"it is not valid JSON ({error})", MEND) from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    content = read_json(path, path.name)
     if not isinstance(content, dict):
-        raise refusal(path.name, "it does not hold a JSON object", remedy)
+        raise refusal(path.name, "it does not hold a JSON object", MEND)
     return content

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.adapters.peft.reader import open_adapter
+from loramux.adapters.tasks import Task
 from loramux.adapters.weights import AdapterWeights, HeadsShape, LowRank, MedusaHeads
 from loramux.errors import AdapterError
 from loramux.models.blocks.specs import Split
@@ -45,6 +46,8 @@ class AdapterProfile:
     invocation_token_ids: tuple[int, ...]
     heads: HeadsShape | None
     changes_model: bool
+    task: Task
+    num_labels: int
 
 
 class Magnitudes(NamedTuple):
@@ -109,6 +112,7 @@ def _pack(
     entries = [*_factors(weights, layout), *_vectors(weights, base, layout)]
     entries += _tables(weights, layout)
     entries += _heads(weights.medusa, layout) if weights.medusa else []
+    entries += [] if weights.score is None else [_Entry(layout.score_entry, weights.score)]
     sizes = [len(entry.matrix) * -(-entry.matrix.shape[1] // line) for entry in entries]
 
     # numpy asks for zeroed huge pages, where torch would fault in and clear small ones.
@@ -212,5 +216,7 @@ def _profile(weights: AdapterWeights) -> AdapterProfile:
         vocab_size=weights.vocab_size,
         invocation_token_ids=weights.invocation_token_ids,
         heads=weights.medusa.shape if weights.medusa else None,
-        changes_model=bool(changed),
+        changes_model=bool(changed) or weights.score is not None,
+        task=weights.task,
+        num_labels=0 if weights.score is None else len(weights.score),
     )

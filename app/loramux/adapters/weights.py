@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from loramux.adapters.tasks import Task
 from loramux.models.spec import Site
 
 MAX_LORA_RANK = 1024
@@ -91,5 +92,8 @@ class AdapterWeights:
     invocation_token_ids: tuple[int, ...] = ()
     """Activated LoRA: it applies from the last place where the prompt holds these, onward."""
     medusa: MedusaHeads | None = None
+    task: Task = "generate"
+    score: Tensor | None = None
+    """A classifier's head, [labels, hidden size]."""
     notes: list[str] = field(default_factory=list)
     """What the file holds that has no effect, for its owner to know."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from loramux.adapters.ref import AdapterRef
+from loramux.adapters.tasks import Pooling, Task
 from loramux.config import DEFAULT_TENANT
 from loramux.errors import LoramuxError
 from loramux.results import FinishReason, TokenLogprobs
@@ -13,6 +14,17 @@ from loramux.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+NO_TOKENS = SamplingParams(max_tokens=0)
+
+
+class Readout(NamedTuple):
+    """What reads a prompt's hidden states in place of the sampler."""
+
+    kind: Literal["score"] | Pooling
+    first_position: int = 0
+    """Of the tokens that a mean covers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +46,14 @@ class Request:
     """[prompt tokens, hidden size], in place of the embeddings of `prompt_token_ids`."""
     predicted_token_ids: tuple[int, ...] = ()
     """What the caller expects the output to be, as a source of drafts."""
+    readout: Readout | None = None
+    """With one, `params` must be `NO_TOKENS`, and the only output has a `vector`."""
+
+    @property
+    def task(self) -> Task:
+        if self.readout is None:
+            return "generate"
+        return "classify" if self.readout.kind == "score" else "embed"
 
 
 class Output(NamedTuple):
@@ -54,6 +74,8 @@ class Output(NamedTuple):
     error: LoramuxError | None = None
     was_drafted: bool = False
     num_rejected_drafts: int = 0
+    vector: list[float] | None = None
+    """A classifier's logits, or an embedding."""
 
     @property
     def is_last(self) -> bool:

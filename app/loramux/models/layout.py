@@ -108,6 +108,7 @@ class ShardLayout:
         self.table_entries = {site: self._take_entry() for site in (EMBEDDING, HEAD)}
         self.token_row_entries = {site: self._take_entry() for site in (EMBEDDING, HEAD)}
         self.head_bias_entry = self._take_entry()
+        self.score_entry = self._take_entry()
         self.medusa_entries = [
             self._take_entry(2 * MAX_MEDUSA_HEADS) for _ in range(MAX_MEDUSA_BLOCKS + 1)
         ]

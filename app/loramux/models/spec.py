@@ -64,6 +64,8 @@ class ModelSpec:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    pad_token_id: int | None = None
+    """Classifiers pass over it at the end of a prompt."""
 
     @property
     def num_layers(self) -> int:

@@ -1,21 +1,31 @@
 """`adapter_config.json`: the fields that change the maths, and those that rule an adapter out."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
-from loramux.adapters.files import CONFIG, read_json_object, refusal
+from loramux.adapters.files import (
+    CONFIG,
+    MEND,
+    SENTENCE_MODULES,
+    is_classifier,
+    read_json,
+    read_json_object,
+    refusal,
+)
 from loramux.adapters.peft.remedies import MERGE, SAME_RUN
+from loramux.adapters.tasks import Task
 from loramux.errors import explain
 
 _Rank = Annotated[int, Field(ge=1, lt=2**31)]
+_Model = TypeVar("_Model", bound=BaseModel)
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 _PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _BASE_CHANGING_INITIALISATIONS = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 # Any other task is served. Some decoder adapters claim SEQ_2_SEQ_LM, and older PEFT took any text.
-_TASKS_WITHOUT_TEXT = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+_UNSERVED_TASKS = ("TOKEN_CLS", "QUESTION_ANS")
 _OTHER_MATHS = {
     "layer_replication": ("changes the stack of layers", MERGE),
     "kasa_config": ("truncates the base weights", MERGE),
@@ -86,6 +96,24 @@ def read_config(folder: Path) -> AdapterConfig:
     return config
 
 
+def find_task(folder: Path, config: AdapterConfig) -> Task:
+    """sentence-transformers does not mind what task_type says, and many leave it out."""
+    fields = config.model_extra or {}
+    if is_classifier(fields):
+        return "classify"
+    says_so = str(fields.get("task_type")).upper() == "FEATURE_EXTRACTION"
+    return "embed" if says_so or (folder / SENTENCE_MODULES).exists() else "generate"
+
+
+def read_side_file(folder: Path, name: str, model: type[_Model]) -> _Model:
+    """A JSON file beside the config, with the model's defaults if there is none."""
+    content = read_json(folder / name, name) if (folder / name).exists() else {}
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise refusal(name, explain(error, ())[0], MEND) from None
+
+
 def _refuse_other_formats(fields: dict[str, Any]) -> None:
     convert = "Convert the adapter to PEFT's format"
     if "peft_type" not in fields:
@@ -108,11 +136,11 @@ def _refuse_other_formats(fields: dict[str, Any]) -> None:
 
 def _refuse_other_maths(fields: dict[str, Any]) -> None:
     task = fields.get("task_type")
-    if str(task).upper() in _TASKS_WITHOUT_TEXT:
+    if str(task).upper() in _UNSERVED_TASKS:
         raise refusal(
             CONFIG,
-            f"task_type is {task!r}, so the adapter does not generate text",
-            "Serve an adapter that was trained as CAUSAL_LM",
+            f"task_type is {task!r}, whose head on each token is not served",
+            "Serve an adapter that was trained as CAUSAL_LM, SEQ_CLS or FEATURE_EXTRACTION",
         )
     if fields.get("alora_invocation_tokens") and task != "CAUSAL_LM":
         raise refusal(

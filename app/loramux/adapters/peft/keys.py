@@ -87,6 +87,17 @@ class _Key(NamedTuple):
     adapter_name: str | None
 
 
+def nest_in_model(tensors: dict[str, Tensor], file: str) -> dict[str, Tensor]:
+    """Give the keys of a bare decoder the `model.` that they would have under a head."""
+    nested: dict[str, Tensor] = {}
+    for key, tensor in tensors.items():
+        longer = f"model.{unwrap_key(key)}"
+        fits = len(longer) <= _MAX_KEY_LENGTH and _parse_key(longer) is not None
+        if nested.setdefault(longer if fits else key, tensor) is not tensor:
+            raise refusal(file, f"it holds {longer[:_MAX_KEY_LENGTH]} twice", ONE_ADAPTER)
+    return nested
+
+
 def drop_towers(tensors: dict[str, Tensor], file: str) -> tuple[dict[str, Tensor], int]:
     """The tensors that text passes through, and the number of the others."""
     kept = {
@@ -130,18 +141,18 @@ def _refuse_unknown(keys: list[str], num_tensors: int, file: str) -> AdapterErro
     return refusal(file, f"{count}, such as {keys[0]}. {cause}", remedy)
 
 
-def _unwrap(key: str) -> str:
+def unwrap_key(key: str) -> str:
     return _PREFIX.sub("", _WRAPPERS.sub("", key), count=1)
 
 
 @lru_cache(maxsize=2**16)
 def _is_of_tower(key: str) -> bool:
-    return is_in_tower(_unwrap(key))
+    return is_in_tower(unwrap_key(key))
 
 
 @lru_cache(maxsize=2**16)  # the adapters of one base have the same keys
 def _parse_key(key: str) -> _Key | None:
-    plain = _unwrap(key)
+    plain = unwrap_key(key)
     for form, role in _KEY_FORMS:
         if found := form.fullmatch(plain):
             path = found["path"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from loramux.adapters.files import MEDUSA_CONFIG, read_json_object, refusal
+from loramux.adapters.files import MODEL_CONFIG, read_json_object, refusal
 from loramux.adapters.peft.weight_file import read_tensors
 from loramux.adapters.weights import MedusaHeads
 from loramux.models.layout import MAX_MEDUSA_BLOCKS, MAX_MEDUSA_HEADS
@@ -40,7 +40,7 @@ def read_medusa(path: Path, spec: ModelSpec, check_values: bool) -> MedusaHeads:
     if num_blocks > MAX_MEDUSA_BLOCKS:
         cause = f"its heads are {num_blocks} blocks deep, over the limit of {MAX_MEDUSA_BLOCKS}"
         raise refusal(file, cause, "Train shallower heads")
-    _check_config(path.with_name(MEDUSA_CONFIG), num_blocks, has_vocabulary)
+    _check_config(path.with_name(MODEL_CONFIG), num_blocks, has_vocabulary)
 
     def take(part: str, *sizes: tuple[str, int]) -> list[Tensor]:
         taken = []

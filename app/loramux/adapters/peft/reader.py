@@ -12,10 +12,11 @@ from loramux.adapters.files import (
     list_adapter_files,
     refusal,
 )
-from loramux.adapters.peft.config import AdapterConfig, read_config
+from loramux.adapters.peft.classifier import take_score
+from loramux.adapters.peft.config import AdapterConfig, find_task, read_config
 from loramux.adapters.peft.experts import read_experts
 from loramux.adapters.peft.folded_scales import refuse_unfolded_norms
-from loramux.adapters.peft.keys import Module, drop_towers, group_by_module
+from loramux.adapters.peft.keys import Module, drop_towers, group_by_module, nest_in_model
 from loramux.adapters.peft.layers import read_layer
 from loramux.adapters.peft.medusa import read_medusa
 from loramux.adapters.peft.remedies import SAME_RUN
@@ -75,7 +76,11 @@ def _read_lora(folder: Path, file: str, base: Checkpoint, check_values: bool) ->
     config = read_config(folder)
     scaling = Scaling(config)
     tensors, num_in_towers = drop_towers(read_tensors(folder / file, check_values), file)
-    modules = group_by_module(tensors, file)
+    task = find_task(folder, config)
+    score = take_score(tensors, file, base.spec) if task == "classify" else None
+    if task == "embed":
+        tensors = nest_in_model(tensors, file)
+    modules = group_by_module(tensors, file) if tensors or score is None else []
     unused = [module for module in modules if any(map(base.spec.is_unused, module.sites))]
     modules = [module for module in modules if not any(map(base.spec.is_unused, module.sites))]
     has_saved_biases = any("bias" in module.tensors for module in modules)
@@ -83,7 +88,7 @@ def _read_lora(folder: Path, file: str, base: Checkpoint, check_values: bool) ->
     by_sites = {module.sites: module for module in modules}
     embedding = by_sites.get((EMBEDDING,), Module(file, "model.embed_tokens", (EMBEDDING,)))
     head = by_sites.get((HEAD,), Module(file, "lm_head", (HEAD,)))
-    weights = read_vocabulary(embedding, head, config, scaling, base)
+    weights = read_vocabulary(embedding, head, config, scaling, base, task == "generate")
     fused = [module for module in modules if not module.sites]
     weights.deltas.update(read_experts(fused, config, scaling, base.spec))
     done = set(weights.deltas)
@@ -103,7 +108,8 @@ def _read_lora(folder: Path, file: str, base: Checkpoint, check_values: bool) ->
     weights.notes.extend(_note_skipped(file, num_in_towers, unused))
     if config.alora_invocation_tokens:
         _check_activated(weights, config, has_saved_biases)
-    return dataclasses.replace(weights, invocation_token_ids=tuple(config.alora_invocation_tokens))
+    invocation = tuple(config.alora_invocation_tokens)
+    return dataclasses.replace(weights, invocation_token_ids=invocation, task=task, score=score)
 
 
 def _note_skipped(file: str, num_in_towers: int, unused: list[Module]) -> Iterator[str]:

@@ -13,12 +13,16 @@ from loramux.adapters.files import (
     CONFIG,
     GENERATION_CONFIG,
     MEDUSA_FILES,
+    SENTENCE_FILES,
     check_file,
     list_adapter_files,
     read_json_object,
     refusal,
 )
+from loramux.adapters.peft.classifier import read_classifier
 from loramux.adapters.peft.config import read_config
+from loramux.adapters.peft.embedder import read_embedder
+from loramux.adapters.tasks import Classifier, Embedder, Task
 from loramux.errors import SettingsError
 from loramux.models.spec import EMBEDDING, HEAD, ModelSpec
 
@@ -46,6 +50,13 @@ class AdapterSummary(BaseModel):
     stop_token_ids: tuple[int, ...]
     """From its own generation config."""
     warnings: tuple[str, ...] = ()
+    classifier: Classifier | None = None
+    embedder: Embedder | None = None
+    """An adapter with either of these generates no text."""
+
+    @property
+    def task(self) -> Task:
+        return "classify" if self.classifier else "embed" if self.embedder else "generate"
 
 
 def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> AdapterSummary:
@@ -56,7 +67,7 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
     side = {
         name: read_json_object(folder / name)
         for name in names
-        if name.endswith(".json") and name not in (CONFIG, "tokenizer.json")
+        if name.endswith(".json") and name not in (CONFIG, "tokenizer.json", *SENTENCE_FILES)
     }
     for name in names:
         if name.endswith(".jinja"):
@@ -69,11 +80,12 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         if excess > 0:
             warnings.append(f"tokenizer.json: {excess} of its tokens have no embedding")
 
-    deltas = weights.deltas
+    deltas, score = weights.deltas, weights.score
     tensors = [factor for delta in deltas.values() for factor in (delta.a, delta.b)]
     tensors += [entry.rows for entry in weights.token_rows.values()]
     for whole in (weights.gains, weights.magnitudes, weights.biases, weights.norms, weights.tables):
         tensors += whole.values()
+    tensors += [] if score is None else [score]
     targets = {site.name if site.expert is None else f"experts.{site.name}" for site in deltas}
     return AdapterSummary(
         lora_ranks=tuple(sorted({delta.lora_rank for delta in deltas.values()})),
@@ -88,6 +100,8 @@ def summarize(folder: Path, weights: AdapterWeights, spec: ModelSpec) -> Adapter
         or bool(side.get("tokenizer_config.json", {}).get("chat_template")),
         stop_token_ids=_stop_token_ids(side.get(GENERATION_CONFIG, {}).get("eos_token_id")),
         warnings=tuple(warnings),
+        classifier=None if score is None else read_classifier(folder, len(score), spec),
+        embedder=read_embedder(folder) if weights.task == "embed" else None,
     )
 
 
@@ -116,6 +130,8 @@ def list_features(weights: AdapterWeights, spec: ModelSpec) -> tuple[str, ...]:
         "added_tokens": weights.vocab_size > spec.vocab_size,
         "activated": weights.invocation_token_ids,
         "medusa": weights.medusa,
+        "classifier": weights.task == "classify",
+        "embedder": weights.task == "embed",
     }
     return tuple(name for name, is_used in features.items() if is_used)
 

@@ -27,7 +27,7 @@ _KNOWN_KEYS = {
     ),
     r"\b(?:score|classifier|qa_outputs|v_head)\.": Explanation(
         "That is the head of a classifier or of a value model",
-        "Save the adapter from the model that generates text, without that head",
+        "For a classifier, set task_type to SEQ_CLS. Otherwise save the adapter without that head",
     ),
     r"\.experts\.w[123]\.lora_": Explanation(
         "That is how Tinker stacks the factors of experts",

@@ -44,7 +44,12 @@ class _Saved:
 
 
 def read_vocabulary(
-    embedding: Module, head: Module, config: AdapterConfig, scaling: Scaling, base: Checkpoint
+    embedding: Module,
+    head: Module,
+    config: AdapterConfig,
+    scaling: Scaling,
+    base: Checkpoint,
+    runs_head: bool,
 ) -> AdapterWeights:
     """What the adapter does to the two ends of the model, with tying resolved."""
     spec = base.spec
@@ -62,6 +67,8 @@ def read_vocabulary(
 
     weights = AdapterWeights(vocab_size=max(vocab_size, spec.vocab_size))
     for change, tables in zip((inward, outward), saved, strict=True):
+        if change is outward and not runs_head:
+            break
         change.table = tables.in_force
         trained = [] if change.trained is None else change.trained.token_ids.tolist()
         added = range(spec.vocab_size, vocab_size)

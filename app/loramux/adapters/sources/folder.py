@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from loramux.adapters.files import (
     ADAPTER_FILES,
-    MEDUSA_CONFIG,
+    MODEL_CONFIG,
     check_size,
-    is_used,
     list_adapter_files,
+    needs_model_config,
     read_blocks,
     refusal,
 )
@@ -60,8 +60,8 @@ class FolderSource:
             with suppress(OSError):
                 status = (self.folder / name).stat()
                 stamps[name] = FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if not is_used(MEDUSA_CONFIG, stamps):
-            stamps.pop(MEDUSA_CONFIG, None)
+        if MODEL_CONFIG in stamps and not needs_model_config(self.folder):
+            del stamps[MODEL_CONFIG]
         return stamps
 
     def read_files(self) -> Files:

@@ -22,9 +22,11 @@ from loramux.adapters.checksums import Checksums, Record, VersionHasher
 from loramux.adapters.files import (
     ADAPTER_FILES,
     CONFIG,
+    MODEL_CONFIG,
     check_size,
     list_adapter_files,
     list_stored_files,
+    needs_model_config,
 )
 from loramux.adapters.peft.folded_scales import warn_of_folded_scales
 from loramux.adapters.peft.reader import read_adapter
@@ -167,6 +169,8 @@ class AdapterStore:
         scratch, hasher = self._storage.new_scratch_folder(), VersionHasher()
         try:
             for name, blocks in source.read_files():
+                if name == MODEL_CONFIG and not needs_model_config(scratch):
+                    continue  # the files that tell have come before it
                 with reporting(self._storage.root):
                     (scratch / name).parent.mkdir(exist_ok=True)
                     with (scratch / name).open("wb") as file:

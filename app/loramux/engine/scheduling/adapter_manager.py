@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from loramux.adapters.ref import AdapterRef
+from loramux.adapters.tasks import Task
 from loramux.adapters.weights import HeadsShape
 from loramux.engine.messages import EngineCounters
 from loramux.engine.scheduling.page_pool import PagePool
@@ -34,6 +35,7 @@ class PackedInfo(NamedTuple):
     heads: HeadsShape | None = None
     changes_model: bool = True
     """False for Medusa heads alone, whose requests run as the base model's."""
+    task: Task = "generate"
 
 
 class Transfer(NamedTuple):

@@ -83,7 +83,7 @@ class CacheManager:
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
         """The longest that every group can go on from. Nothing is held yet."""
-        if not self._shares_prefixes(sequence) or sequence.prompt_logprobs is not None:
+        if not self._shares_prefixes(sequence) or sequence.reads_every_position:
             return self.no_prefix()
         num_blocks = (sequence.num_tokens - 1) // self._page_tokens  # the last token must run
         whole = {}

@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 
+from loramux.adapters.tasks import check_task
 from loramux.engine.messages import Request
 from loramux.engine.scheduling.sequence import check_token_ids
 from loramux.errors import RequestError
@@ -22,6 +23,7 @@ def check_request(request: Request, spec: ModelSpec, max_model_len: int) -> None
             "max_tokens" if num_tokens < max_model_len else "prompt",
         )
     if request.adapter is None:  # an adapter may add tokens, so its turn comes once it is read
+        check_task(request.task, "generate")
         check_token_ids(request, spec.vocab_size)
     if request.prompt_embeddings is not None:
         if spec.layer_input_width:

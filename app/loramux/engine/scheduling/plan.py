@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from loramux.engine.messages import Readout
 from loramux.results import TokenLogprobs
 from loramux.sampling import SamplingParams
 
@@ -24,6 +25,7 @@ class NewSequence:
     params: SamplingParams
     """With the seed, the checkpoint's defaults and all stop tokens filled in."""
     prompt_embeddings: Tensor | None
+    readout: Readout | None
 
 
 class PageGrant(NamedTuple):
@@ -109,3 +111,5 @@ class StepResult:
     """By batch slot: the logprobs of the prompt tokens that follow each of the chunk's tokens."""
     verdicts: dict[int, Verdict] = field(default_factory=dict)
     """By batch slot."""
+    vectors: dict[int, list[float]] = field(default_factory=dict)
+    """By batch slot, for each prompt with a readout that has ended."""

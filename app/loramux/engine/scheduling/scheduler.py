@@ -138,6 +138,9 @@ class Scheduler:
                 scores = result.prompt_logprobs.get(chunk.batch_slot, [])
                 sequence.prompt_logprobs[chunk.first_position + 1 :] = scores
             if token_id is None:
+                if chunk.batch_slot in result.vectors:
+                    outputs.append(sequence.accept_vector(result.vectors[chunk.batch_slot]))
+                    self.finish(sequence)
                 continue
             logprobs = result.logprobs.get(chunk.batch_slot)
             if self._speculator and (attempt := step.attempts.get(sequence)):
@@ -263,6 +266,7 @@ class Scheduler:
                 sequence.num_prompt_tokens,
                 request.params,
                 request.prompt_embeddings,
+                request.readout,
             )
         )
         self._add_chunk(sequence, plan)
@@ -277,7 +281,8 @@ class Scheduler:
             end = min(end, sequence.adapter_start)  # a chunk has one adapter, or none
         elif sequence.adapter:
             slot = sequence.adapter.slot
-        samples = end == sequence.num_tokens
+        is_last = end == sequence.num_tokens
+        samples = is_last and not sequence.request.readout
         scores = sequence.prompt_logprobs is not None and start < sequence.num_prompt_tokens
         chunk = Chunk(
             slot, sequence.batch_slot, start, end - start, samples, scores, sequence.long_rope
@@ -285,7 +290,7 @@ class Scheduler:
         plan.work.append((chunk, sequence))
         plan.budget -= end - start
         sequence.num_computed_tokens = end
-        sequence.num_tokens += samples
+        sequence.num_tokens += is_last  # a vector in flight counts as a token does
         if end >= (sequence.num_offered_blocks + 1) * self._limits.page_tokens:
             self._cache.offer(sequence)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from array import array
 from typing import TYPE_CHECKING
 
+from loramux.adapters.tasks import check_task
 from loramux.engine.messages import Output, Request
 from loramux.errors import LoramuxError, RequestError
 from loramux.results import FinishReason, TokenLogprobs
@@ -66,6 +68,7 @@ class Sequence:
 
     def meet_adapter(self, info: PackedInfo) -> None:
         """Settle what could not be known before the adapter was read."""
+        check_task(self.request.task, info.task)
         check_token_ids(self.request, info.vocab_size)
         invocation = list(info.invocation_token_ids)
         if not invocation:
@@ -126,6 +129,19 @@ class Sequence:
         elif len(self.token_ids) >= self.final_length:
             reason = "length"
         return Output(self.request.id, token_id, reason, logprobs, cached, scores, load_s)
+
+    def accept_vector(self, vector: list[float]) -> Output:
+        if not math.isfinite(sum(vector)):
+            return Output(self.request.id, error=LoramuxError("The hidden states were not finite"))
+        return Output(
+            self.request.id, None, "stop", None, self.num_cached_tokens or 0, vector=vector
+        )
+
+    @property
+    def reads_every_position(self) -> bool:
+        """If so, it can take nothing from the prefix cache."""
+        readout = self.request.readout
+        return self.prompt_logprobs is not None or bool(readout and readout.kind == "mean")
 
     def end_for_lack_of_room(self, error: LoramuxError) -> Output:
         """The pool can hold no more of it. With no `max_tokens`, that is where its context ends."""

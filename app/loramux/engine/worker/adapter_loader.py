@@ -102,6 +102,7 @@ class AdapterLoader:
             invocation_token_ids=packed.profile.invocation_token_ids,
             heads=packed.profile.heads,
             changes_model=packed.profile.changes_model,
+            task=packed.profile.task,
         )
         return Transfer(ref.version, time.monotonic() - started_s, info)
 

@@ -44,6 +44,7 @@ class AdapterPages:
         self.lora_ranks = np.zeros(num_slots, np.int32)
         self.heads_shapes = np.zeros((num_slots, 3), np.int32)
         """Of each slot's Medusa heads: their number, their blocks, whether they are version 1."""
+        self.num_labels = np.zeros(num_slots, np.int32)
         self._has_vectors = np.zeros(num_slots, bool)
         self._changes_table = {site: np.zeros(num_slots, bool) for site in (EMBEDDING, HEAD)}
         self._profiles: dict[int, AdapterProfile] = {}
@@ -54,6 +55,7 @@ class AdapterPages:
         self._profiles[slot] = profile
         self.lora_ranks[slot] = profile.max_lora_rank
         self.heads_shapes[slot] = profile.heads[:3] if profile.heads else 0
+        self.num_labels[slot] = profile.num_labels
         self._has_vectors[slot] = profile.has_vectors
         for site, changes in self._changes_table.items():
             change = profile.table_changes.get(site)

@@ -27,6 +27,7 @@ class BatchSlots:
         self.block_tables = self.token_ids.new_zeros(num_tables, max_sequences, max_pages)
         self.occupants: dict[int, NewSequence] = {}
         self.has_embeddings = np.zeros(max_sequences, bool)
+        self.has_readout = np.zeros(max_sequences, bool)
         self.top_counts = np.zeros(max_sequences, np.int32)
         """`SamplingParams.logprobs`, with -1 for None."""
 
@@ -35,6 +36,7 @@ class BatchSlots:
             batch_slot, top_count = new.batch_slot, new.params.logprobs
             self.occupants[batch_slot] = new
             self.has_embeddings[batch_slot] = new.prompt_embeddings is not None
+            self.has_readout[batch_slot] = new.readout is not None
             self.top_counts[batch_slot] = -1 if top_count is None else top_count
             token_ids = staged(np.array(new.token_ids, np.int32), self._device)
             self.token_ids[batch_slot, : len(token_ids)].copy_(token_ids, non_blocking=True)

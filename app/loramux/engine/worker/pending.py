@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loramux.engine.scheduling.plan import StepResult, Verdict
 from loramux.engine.worker.logprobs import PendingLogprobs
+from loramux.engine.worker.readers import PendingVectors
 from loramux.engine.worker.verifier import PendingVerdicts
 from loramux_kernels.tiles import Ints
 
@@ -21,6 +22,7 @@ class PendingResult:
     logprobs: PendingLogprobs | None
     prompt_logprobs: dict[int, list[PendingLogprobs]]
     verdicts: PendingVerdicts | None
+    vectors: list[PendingVectors]
     done: torch.cuda.Event | None
 
     def wait(self) -> StepResult:
@@ -53,4 +55,5 @@ class PendingResult:
                 for batch_slot, blocks in self.prompt_logprobs.items()
             },
             verdicts,
+            {slot: vector for each in self.vectors for slot, vector in each.read().items()},
         )

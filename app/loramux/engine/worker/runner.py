@@ -15,6 +15,7 @@ from loramux.engine.worker.copies import staged, to_device, to_host
 from loramux.engine.worker.graphs import StepGraphs
 from loramux.engine.worker.logprobs import PendingLogprobs
 from loramux.engine.worker.pending import PendingResult
+from loramux.engine.worker.readers import PendingVectors, Readers
 from loramux.engine.worker.sampler import Draw, Sampler
 from loramux.engine.worker.verifier import Verifier
 from loramux.models.decoder import Decoder
@@ -36,6 +37,7 @@ class _Forwarded:
     logits: Tensor | None
     """Both of the sampled rows."""
     prompt_logprobs: dict[int, list[PendingLogprobs]]
+    vectors: list[PendingVectors]
 
 
 class Runner:
@@ -49,6 +51,7 @@ class Runner:
         buffer: BatchBuffer,
         sampler: Sampler,
         verifier: Verifier,
+        readers: Readers,
         graphs: StepGraphs | None,
     ) -> None:
         self._model = model
@@ -58,6 +61,7 @@ class Runner:
         self._sampler = sampler
         self._verifier = verifier
         self.graphs = graphs
+        self._readers = readers
         self._device = batch_slots.token_ids.device
         self._forwarded: _Forwarded | None = None
 
@@ -90,7 +94,15 @@ class Runner:
             int(chunks.batch_slots[index]): self._score_prompt(hidden, chunks, index)
             for index in np.flatnonzero(chunks.scores_prompt).tolist()
         }
-        self._forwarded = _Forwarded(chunks, plan.drafts, inputs, sampled, logits, prompt_logprobs)
+        self._forwarded = _Forwarded(
+            chunks,
+            plan.drafts,
+            inputs,
+            sampled,
+            logits,
+            prompt_logprobs,
+            self._readers(hidden, chunks),
+        )
         return captured is not None
 
     def sample(self, guidance: Guidance) -> PendingResult:
@@ -110,7 +122,14 @@ class Runner:
                 )
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return PendingResult(
-            batch_slots, token_ids, scored_rows, logprobs, step.prompt_logprobs, verdicts, done
+            batch_slots,
+            token_ids,
+            scored_rows,
+            logprobs,
+            step.prompt_logprobs,
+            verdicts,
+            step.vectors,
+            done,
         )
 
     def _embed(self, token_ids: Tensor, chunks: Chunks) -> Tensor:

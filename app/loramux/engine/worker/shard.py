@@ -30,6 +30,7 @@ from loramux.engine.worker.graphs import StepGraphs, plan_shapes
 from loramux.engine.worker.medusa import Medusa
 from loramux.engine.worker.memory import Memory
 from loramux.engine.worker.pending import PendingResult
+from loramux.engine.worker.readers import Readers
 from loramux.engine.worker.runner import Runner
 from loramux.engine.worker.sampler import Sampler
 from loramux.engine.worker.verifier import Verifier
@@ -118,7 +119,10 @@ class Shard:
                 self._record_graphs = partial(_capture, settings, parts, model, buffer)
         sampler = Sampler(parts.kernels, batch_slots, settings.logprobs_mode != "raw_logprobs")
         verifier, graphs = Verifier(batch_slots, buffer, medusa), self._record_graphs()
-        self.runner = Runner(model, batch_slots, adapters, buffer, sampler, verifier, graphs)
+        readers = Readers(parts, batch_slots, adapters)
+        self.runner = Runner(
+            model, batch_slots, adapters, buffer, sampler, verifier, readers, graphs
+        )
         self._memory = {
             WEIGHTS: Memory(model, device, keeps_contents=True),
             POOL: Memory(self.pool, device, keeps_contents=False),

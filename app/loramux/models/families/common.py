@@ -116,6 +116,7 @@ def model(config: Config, layers: Sequence[LayerSpec], **fields: Any) -> ModelSp
         "max_positions": max(rope.max_positions for rope in ropes),
         "norm_eps": getattr(config, "rms_norm_eps", None),
         "tied_head": getattr(config, "tie_word_embeddings", False),
+        "pad_token_id": getattr(config, "pad_token_id", None),
         "checkpoint_dtype": str(config.dtype).removeprefix("torch."),
     }
     return ModelSpec(**usual | fields)

@@ -1,10 +1,12 @@
-"""Workload W at other families' shapes: `python -m benchmarks.families OUT.json CASE [--vllm]`.
+"""Workload W at other families' shapes: `python -m benchmarks.families FOLDER [CASE ...] [--vllm]`.
 
-Each case needs an engine of its own. Its 64 adapters have rank 16 on what PEFT's `all-linear`
-reaches, which on gpt-oss is attention alone.
+Each case has a process and a report of its own. Its 64 adapters have rank 16 on what PEFT's
+`all-linear` reaches, which on gpt-oss is attention alone.
 """
 
 import argparse
+import multiprocessing
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -79,13 +81,16 @@ def start(model: Path, folders: dict[str, Path], with_vllm: bool) -> Generate:
     if with_vllm:
         from benchmarks.vllm_peer import Peer
 
-        return Peer(len(folders), folders, model=str(model), max_model_len=MAX_MODEL_LEN)
+        # Left to the peer's seven projections, it would skip a delta net's.
+        settings = dict(model=str(model), max_model_len=MAX_MODEL_LEN, lora_target_modules=None)
+        return Peer(len(folders), folders, **settings)
     from benchmarks.ours import Subject
 
     return Subject(model, adapters=folders, max_model_len=MAX_MODEL_LEN)
 
 
-def main(report: Report, name: str, with_vllm: bool) -> None:
+def measure(folder: Path, name: str, with_vllm: bool) -> None:
+    report = Report(folder / f"{name}{'-vllm' * with_vllm}.json", *["vllm"] * with_vllm)
     names = [fixtures.adapter_name(number) for number in range(NUM_ADAPTERS)]
     shapes = list_linear_layers(CASES[name])
     folders = fixtures.write_factors(fixtures.ROOT / name / "adapters", shapes, names)
@@ -110,8 +115,15 @@ def main(report: Report, name: str, with_vllm: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("case", choices=CASES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--vllm", action="store_true", help="measure vLLM in place of loramux")
     options = parser.parse_args()
-    main(Report(options.out, *["vllm"] * options.vllm), options.case, options.vllm)
+    failed = []
+    for case in options.cases or CASES:
+        arguments = (options.folder, case, options.vllm)
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
+        process.start()
+        process.join()
+        failed += [case] if process.exitcode else []
+    sys.exit(f"These cases failed: {', '.join(failed)}" if failed else 0)

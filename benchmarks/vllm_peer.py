@@ -54,7 +54,7 @@ class Peer:
             max_loras=num_slots,
             max_cpu_loras=1000,
             max_lora_rank=16,
-            lora_target_modules=list(fixtures.PROJECTIONS),
+            lora_target_modules=settings.pop("lora_target_modules", list(fixtures.PROJECTIONS)),
         )
         model = fixtures.write_model("llama-8b", fixtures.LLAMA_8B)
         self._llm = LLM(

@@ -59,6 +59,7 @@ def test_pages_are_the_largest_that_every_group_nearly_fills(config, groups, sta
     assert lay_out(config) == ((tuple(groups), state_pages), page_kib * 1024)
 
 
+@pytest.mark.slow
 def test_a_long_gemma_sequence_never_holds_a_quarter_of_what_whole_layers_would():
     simulation, held = simulate(GEMMA3_12B), []
     simulation.add(make_request("long", draw_tokens(31_980), 20))

@@ -3,10 +3,12 @@
 import pytest
 
 from loramux import SamplingParams
+from loramux.adapters.ref import AdapterRef
+from loramux.engine.messages import Request
 from loramux.models.checkpoint import RoundedCheckpoint
 from loramux.models.formats.quantized import Quantized
 from loramux.models.pages import PageLayout
-from tests.engine.checks import GREEDY, assert_matches_peft, assert_same, small_llm
+from tests.engine.checks import GREEDY, assert_matches_peft, assert_same, run_to_end, small_llm
 from tests.engine.padding import fill_scratch, pad_as_graphs_do
 from tests.zoo.families import BASES, ONE_OF_EACH, cached_family_zoo
 
@@ -58,6 +60,25 @@ def test_a_cached_prefix_gives_the_same_answer(base, monkeypatch):
             (result,) = llm.generate(prompt.token_ids, GREEDY, entry.name)
             assert result.num_cached_tokens >= 64
             assert_same(result, prompt.reference, entry.name)
+
+
+@pytest.mark.slow
+@each_base
+def test_a_stream_that_is_resumed_goes_on_as_it_would_have(base):
+    (entry,) = cached_family_zoo(base)
+    prompt, expected = entry.prompts[0].token_ids, entry.prompts[0].reference.token_ids
+    with small_llm(entry.base) as llm:
+        llm._engine.add(
+            Request(
+                id="resumed",
+                prompt_token_ids=prompt,
+                params=GREEDY,
+                adapter=AdapterRef("tuned", str(entry.adapter)),
+                generated_token_ids=tuple(expected[:3]),
+            )
+        )
+        outputs = run_to_end(llm._engine)["resumed"]
+    assert [output.token_id for output in outputs] == expected[3:]
 
 
 @pytest.mark.slow

@@ -47,6 +47,7 @@ _INSIDE_LAYER: dict[str, tuple[str, ...]] = {
     # Beside experts
     "mlp.gate": ("router",),
     "mlp.router": ("router",),
+    "mlp.router.linear": ("router",),
     "block_sparse_moe.gate": ("router",),
     "block_sparse_moe.router": ("router",),
     "block_sparse_moe.router.layer": ("router",),
@@ -98,6 +99,9 @@ def module_sites(path: str) -> tuple[Site, ...]:
     if found := re.fullmatch(_MOE_BLOCK + r"experts\.(\d{1,6})\.(\w+)", path):
         name = _ONE_EXPERT.get(found[3])
         return (Site(name, int(found[1]), int(found[2])),) if name else ()
+    if found := re.fullmatch(_MOE_BLOCK + r"(experts\.\w+)s\.(\d{1,6})", path):  # Unsloth's
+        names = _ALL_EXPERTS.get(found[2], ())
+        return tuple(Site(name, int(found[1]), int(found[3])) for name in names)
     if found := re.fullmatch(_LAYER + r"(.+)", path):
         return tuple(Site(name, int(found[1])) for name in _INSIDE_LAYER.get(found[2], ()))
     return ()

@@ -5,6 +5,7 @@ import re
 import torch
 
 from tests.zoo import edits
+from tests.zoo.bases import EXPERTS
 from tests.zoo.cases import ALL, DOWN, FUSED, GROWN, IN, MARKED, MLP, OUT, Case, on
 
 QKVO = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -36,6 +37,19 @@ def _split_qkv(tensors):
         for shift, (part, up) in enumerate(zip("qkv", ups, strict=True)):
             tensors[a.replace("qkv", part)] = down.roll(shift, 0)
             tensors[b.replace("qkv", part)] = up.roll(shift, 1)
+    return tensors
+
+
+@edits.change_tensors
+def _split_experts(tensors):
+    """The same deltas as Unsloth writes them: a pair for each expert."""
+    for a in [key for key in tensors if re.search(r"experts\..*lora_A", key)]:
+        down, up = tensors.pop(a), tensors.pop(a.replace("lora_A", "lora_B"))
+        name = "gate_up_projs" if "base_layer" in a else "down_projs"
+        for expert, own in enumerate(down.chunk(EXPERTS)):
+            stem = f"{a.partition('.experts.')[0]}.experts.{name}.{expert}"
+            tensors[f"{stem}.lora_A.weight"] = own.clone()
+            tensors[f"{stem}.lora_B.weight"] = up[:, expert::EXPERTS].contiguous()
     return tensors
 
 
@@ -76,6 +90,7 @@ _OWN_FORMS = {
     },
     "gpt_oss": _EXPERTS
     | {
+        "split_experts": dict(options=ALL | FUSED, disguise=_split_experts),
         # One layer's square weight, from a PEFT that transposed the factors of every other family.
         "older_peft": dict(
             options=on(target_parameters=[f"1.mlp.{DOWN}"]),

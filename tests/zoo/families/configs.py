@@ -106,6 +106,12 @@ BASES = {
         out_hidden_size=128,
         projector_hidden_size=32,
     ),
+    "qwen2_vl": text(
+        "qwen2_vl",
+        rope_theta=1e3,
+        rope_scaling=dict(type="mrope", mrope_section=[2, 3, 3]),
+        vision_config=dict(embed_dim=32, hidden_size=HIDDEN, depth=1, num_heads=2, patch_size=4),
+    ),
     "qwen2_5_vl": text(  # flat, as it was published
         "qwen2_5_vl",
         rope_theta=1e3,
@@ -214,6 +220,7 @@ BASES = {
 VARIANTS = {
     "granite",
     "olmo2",
+    "qwen2_vl",
     "qwen2_5_vl",
     "gemma3_text",
     "gemma4_unified",

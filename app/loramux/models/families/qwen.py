@@ -1,6 +1,6 @@
 """Qwen2 has biases on q, k and v. Qwen3 has a norm on each query and key head instead.
 
-Qwen2.5-VL and Qwen3-VL wrap them. On text, the three axes of their M-RoPE agree, so it is plain.
+Their VL models wrap them. On text, the three axes of their M-RoPE agree, so it is plain.
 """
 
 from loramux.models.blocks.mixer_specs import AttentionSpec, QkNorm

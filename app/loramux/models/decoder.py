@@ -23,7 +23,7 @@ from loramux.models.spec import FINAL_NORM, Site
 from loramux_kernels.operands import Activations, Branch, Product
 
 
-class Block(Protocol):
+class DecoderBlock(Protocol):
     takes_fp8: bool
     """Whether its first product multiplies FP8 activations."""
     is_divided: bool
@@ -32,7 +32,7 @@ class Block(Protocol):
     def __call__(self, x: Activations, batch: Batch) -> Product: ...
 
 
-BLOCKS: dict[type[specs.BlockSpec], Callable[[Parts, int, Any], Block]] = {
+BLOCKS: dict[type[specs.BlockSpec], Callable[[Parts, int, Any], DecoderBlock]] = {
     mixer_specs.AttentionSpec: Attention,
     mixer_specs.DeltaNetSpec: DeltaNet,
     mixer_specs.ShortConvSpec: ShortConv,

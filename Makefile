@@ -6,8 +6,9 @@ BIN := .venv/bin
 serve: .venv/.runtime
 	$(BIN)/loramux serve --config serve_config.yaml
 
+# The test models are too small for threads to help, so two processes take one each.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -10,7 +10,15 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    """A file's tests share a process. So do all that may start Ray, which go first, being slow."""
     for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray(item) else item.path.stem))
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    items.sort(key=uses_ray, reverse=True)
+
+
+def uses_ray(item):
+    return item.path.parent.name in ("serve", "soak")

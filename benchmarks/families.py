@@ -119,6 +119,8 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--vllm", action="store_true", help="measure vLLM in place of loramux")
     options = parser.parse_args()
+    if unknown := sorted(set(options.cases) - set(CASES)):
+        parser.error(f"there is no case {unknown[0]!r}")
     failed = []
     for case in options.cases or CASES:
         arguments = (options.folder, case, options.vllm)

@@ -248,6 +248,9 @@ class Settings(EngineSettings):
         [], description="Prefixes of sources that HTTP may name"
     )
     state_dir: Location | None = Field(None, description="A folder or S3 URL for the adapter store")
+    replace_on_load: bool = Field(
+        False, description="Let vLLM's and SGLang's load routes swap an existing name"
+    )
     keep_versions: int = Field(10, ge=2, description="How many versions of each name are kept")
     keep_request_log_days: int = Field(
         30, ge=0, le=36_500, description="How long the request log is kept; 0 writes none"

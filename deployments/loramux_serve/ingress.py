@@ -80,26 +80,42 @@ class Ingress:
         return _Delegation(self._app)
 
     async def generate(
-        self, prompt: Prompt, adapter: str | None = None, **sampling: Any
-    ) -> Completion:
-        """Continue text or token ids."""
-        async with self._start(prompt, None, adapter, sampling) as generation:
-            return (await generation.results())[0]
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        adapter: str | None = None,
+        *,
+        n: int | None = None,
+        cache_salt: str = "",
+        **sampling: Any,
+    ) -> Completion | list[Completion]:
+        """Continue text or token ids. Several prompts or `n` give a list, prompt by prompt."""
+        prompts = _listed_prompts(prompt)
+        start = self._start(prompts or [prompt], None, adapter, n, cache_salt, sampling)
+        async with start as generation:
+            results = await generation.results()
+        return results if prompts or n is not None else results[0]
 
     async def stream(
-        self, prompt: Prompt, adapter: str | None = None, **sampling: Any
+        self, prompt: Prompt, adapter: str | None = None, *, cache_salt: str = "", **sampling: Any
     ) -> AsyncIterator[Completion]:
-        """Like `generate`, yielding each new part. Call it on `handle.options(stream=True)`."""
-        async with self._start(prompt, None, adapter, sampling) as generation:
+        """One sequence, yielding each new part. Call it on `handle.options(stream=True)`."""
+        async with self._start([prompt], None, adapter, None, cache_salt, sampling) as generation:
             async for [(_, chunk)] in generation.chunks():
                 yield chunk
 
     async def chat(
-        self, messages: Messages, adapter: str | None = None, **sampling: Any
-    ) -> Completion:
+        self,
+        messages: Messages,
+        adapter: str | None = None,
+        *,
+        n: int | None = None,
+        cache_salt: str = "",
+        **sampling: Any,
+    ) -> Completion | list[Completion]:
         """Answer a conversation, through the adapter's chat template or else the base's."""
-        async with self._start("", messages, adapter, sampling) as generation:
-            return (await generation.results())[0]
+        async with self._start([], messages, adapter, n, cache_salt, sampling) as generation:
+            results = await generation.results()
+        return results[0] if n is None else results
 
     async def load_adapter(self, name: str, source: str | Path, pinned: bool | None = None) -> str:
         """Register or swap `name` from a folder, the hub or S3. Returns its version."""
@@ -135,19 +151,32 @@ class Ingress:
     @contextlib.asynccontextmanager
     async def _start(
         self,
-        prompt: Prompt,
+        prompts: Sequence[Any],
         messages: Messages | None,
         adapter: str | None,
+        n: int | None,
+        cache_salt: str,
         sampling: dict[str, Any],
     ) -> AsyncIterator[Generation]:
+        from loramux.api.caller import parse
+        from loramux.api.job_body import Batch
         from loramux.gateway.job import Job
         from loramux.gateway.record import RequestRecord
 
         gateway, params = self._gateway, SamplingParams(**sampling)
+        batch = parse(Batch, {"n": n, "cache_salt": cache_salt, "num_prompts": len(prompts)})
         async with gateway.open(RequestRecord(Actor(), adapter)) as model:
             if messages is None:
-                token_ids = await gateway.encode(model, prompt)
+                encoded = [await gateway.encode(model, prompt) for prompt in prompts]
             else:
-                token_ids = await gateway.encode_messages(model, messages)
-            async with gateway.generate(model, Job(prompts=[token_ids], params=params)) as started:
+                encoded = [await gateway.encode_messages(model, messages)]
+            job = Job(prompts=encoded, params=params, n=batch.n, cache_salt=batch.cache_salt)
+            async with gateway.generate(model, job) as started:
                 yield started
+
+
+def _listed_prompts(prompt: object) -> list[Any]:
+    """Empty unless this is a list of texts or of lists of token ids."""
+    if isinstance(prompt, list | tuple) and prompt and hasattr(prompt[0], "__len__"):
+        return list(prompt)
+    return []

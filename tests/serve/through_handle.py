@@ -27,10 +27,17 @@ assert "".join(chunk.text for chunk in chunks) == result.text
 reply = handle.chat.remote([{"role": "user", "content": "hi"}], adapter="sql", **GREEDY).result()
 text = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
 assert reply.token_ids == handle.generate.remote(text, "sql", **GREEDY).result().token_ids
+group = handle.generate.remote([prompt.token_ids, text], "sql", n=2, **GREEDY).result()
+assert [each.token_ids for each in group] == [result.token_ids] * 2 + [reply.token_ids] * 2
 handle.unload_adapter.remote("sql").result()
 with pytest.raises(AdapterError, match="does not exist"):
     handle.generate.remote("a", adapter="sql").result()
-for bad in ({"prompt": "a", "temprature": 1}, {"prompt": ["a"]}, {"prompt": [1.5]}, {"prompt": 3}):
+for bad in (
+    {"prompt": "a", "temprature": 1},
+    {"prompt": [["a"]]},
+    {"prompt": [1.5]},
+    {"prompt": 3},
+):
     with pytest.raises(RequestError):
         handle.generate.remote(**bad).result()
 

@@ -97,6 +97,11 @@ def responses(server, entry, admin_key, user_key):
             limit = {"max_tokens": 60 if tools else 4}
             yield from call("POST /v1/messages", {**ask, "messages": HELLO, **tools, **limit})
     yield from call("POST /v1/messages", {})
+    sampling = {"temperature": 0, "max_tokens": 2, "logprobs": 1, "prompt_logprobs": 1}
+    tokens = {"model": "sql", "token_ids": [50, 51], "sampling_params": sampling}
+    yield from call("POST /inference/v1/generate", tokens)
+    yield from call("GET /server_info")
+    yield from call("GET /version")
     yield from call("POST /v1/messages/count_tokens", {"messages": HELLO})
     for route in ("POST /", "POST /generate", "POST /generate_stream"):
         yield from call(route, LORAX)

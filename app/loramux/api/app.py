@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from loramux.api import lorax, tokenize
+from loramux.api import lorax, token_ids, tokenize
 from loramux.api.anthropic import messages
 from loramux.api.keys import Keys
 from loramux.api.openai import chat, completions, responses
@@ -23,6 +23,7 @@ from loramux.api.routes import (
     profile,
     standby,
     tenants,
+    trainers,
     usage,
     vllm_sglang,
 )
@@ -59,7 +60,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     gateway.tasks.spawn(app.state.keys.watch_files())
     for module in (completions, chat, adapters, overview, profile, tokenize, vllm_sglang, lorax):
         app.include_router(module.routes)
-    for module in (responses, messages, exports, standby, tenants, usage):
+    for module in (responses, messages, token_ids, trainers, exports, standby, tenants, usage):
         app.include_router(module.routes)
     if gateway.settings.tenants:
         app.add_middleware(RateLimitHeaders)

@@ -1,21 +1,23 @@
-"""The fields that every generating route takes, in OpenAI's dialects and in Anthropic's."""
+"""The fields that the generating routes of several dialects share."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from loramux.api.body import Body, Reference
+from loramux.api.body import Body, Items, Reference, StopStrings, check_count
 from loramux.api.caller import Caller
+from loramux.gateway import limits
 from loramux.gateway.job import Job, Model
 from loramux.sampling import SamplingParams
 
+CacheSalt = Annotated[str, Field(max_length=1024)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+RequestId = Annotated[str, Field(pattern=r"^[ -~]{0,256}$")]
 
-class JobBody(Body):
-    """`SamplingParams` checks the ranges of its fields."""
 
-    model: Reference | None = None
-    stream: bool = False
+class SamplingFields(Body):
+    """`SamplingParams` checks their ranges."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -26,9 +28,62 @@ class JobBody(Body):
     repetition_penalty: float | None = None
     seed: int | None = None
 
-    cache_salt: str = Field("", max_length=1024)
+    def sampling_params(self, **overrides: object) -> SamplingParams:
+        """From the body's fields of the same names."""
+        given = {name: getattr(self, name, None) for name in SamplingParams.model_fields}
+        values = given | overrides
+        if values["stop"] == "":
+            del values["stop"]
+        return SamplingParams(
+            **{name: value for name, value in values.items() if value is not None}
+        )
+
+
+class SequenceFields(SamplingFields):
+    """The rest of vLLM's sampling parameters, for the routes that it has too."""
+
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    logit_bias: dict[str, float] = {}
+    stop: StopStrings | str | None = None
+    stop_token_ids: Items[int] = Field([], max_length=limits.MAX_STOP_TOKENS)
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: object) -> object:
+        check_count(biases, limits.MAX_BIASED_TOKENS)
+        return biases
+
+
+class Batch(Body):
+    """What the Ray handle takes besides `SamplingParams`, within the limits of HTTP."""
+
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    num_prompts: int
+    cache_salt: CacheSalt = ""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        check_num_sequences(self.num_prompts * self.n)
+        return self
+
+
+def check_num_sequences(count: int) -> None:
+    if count > limits.MAX_SEQUENCES:
+        raise ValueError(f"A request has at most {limits.MAX_SEQUENCES} prompts times n")
+
+
+class JobBody(SamplingFields):
+    model: Reference | None = None
+    stream: bool = False
+    cache_salt: CacheSalt = ""
     deadline_s: Annotated[float, Field(gt=0, le=86_400)] | None = None
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    priority: Priority = 0
 
     @property
     def end_user(self) -> str | None:
@@ -49,14 +104,4 @@ class JobBody(Body):
             cache_salt=self.cache_salt,
             deadline_s=self.deadline_s,
             priority=self.priority,
-        )
-
-    def sampling_params(self, **overrides: object) -> SamplingParams:
-        """From the body's fields of the same names."""
-        given = {name: getattr(self, name, None) for name in SamplingParams.model_fields}
-        values = given | overrides
-        if values["stop"] == "":
-            del values["stop"]
-        return SamplingParams(
-            **{name: value for name, value in values.items() if value is not None}
         )

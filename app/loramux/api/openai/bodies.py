@@ -6,15 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
-    field_validator,
     model_validator,
 )
 
-from loramux.api.body import Body, Items, Reference, StopStrings, check_count
+from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Caller
-from loramux.api.job_body import JobBody
+from loramux.api.job_body import JobBody, RequestId, SequenceFields
 from loramux.errors import RequestError
-from loramux.gateway import limits
 from loramux.gateway.job import Job, Model
 from loramux.sampling import MAX_LOGPROBS, SamplingParams
 from loramux.text.grammar import Schema
@@ -84,35 +82,19 @@ class OpenAIBody(JobBody):
         return self.user or self.safety_identifier
 
 
-class GenerationBody(OpenAIBody):
+class GenerationBody(OpenAIBody, SequenceFields):
     """What Completions and Chat Completions take."""
 
     lora_path: Reference | None = None  # SGLang's field for an adapter's name
-    n: int = Field(1, ge=1, le=limits.MAX_N)
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
 
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    logit_bias: dict[str, float] = {}
-    stop: StopStrings | str | None = None
-    stop_token_ids: Items[int] = Field([], max_length=limits.MAX_STOP_TOKENS)
-    ignore_eos: bool | None = None
-    prompt_logprobs: int | None = None
     prediction: Prediction | None = None
 
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    request_id: Annotated[str, Field(pattern=r"^[ -~]{0,256}$")] | None = None
-
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _count_biases(cls, biases: object) -> object:
-        check_count(biases, limits.MAX_BIASED_TOKENS)
-        return biases
+    request_id: RequestId | None = None
 
     @property
     def response_schema(self) -> Schema | None:

@@ -62,7 +62,7 @@ async def write_reply(
         if call.gateway.settings.speculation != "off":
             details["accepted_prediction_tokens"] = counts.accepted_drafts
             details["rejected_prediction_tokens"] = counts.rejected_drafts
-        return _usage(counts) | ({"completion_tokens_details": details} if details else {})
+        return write_usage(counts) | ({"completion_tokens_details": details} if details else {})
 
     def write_events(news: list[tuple[int, Completion]], counts: TokenCounts | None) -> bytes:
         chunks = [{**head, "choices": [choice(*each)]} for each in news]
@@ -92,7 +92,7 @@ async def write_reply(
     yield (event(last) if options.include_usage else b"") + b"data: [DONE]\n\n"
 
 
-def _usage(counts: TokenCounts) -> dict[str, Any]:
+def write_usage(counts: TokenCounts) -> dict[str, Any]:
     return {
         "prompt_tokens": counts.prompt,
         "completion_tokens": counts.completion,

@@ -15,13 +15,13 @@ from pydantic import (
 
 from loramux.api.body import Items
 from loramux.api.caller import Call, Caller, takes
+from loramux.api.job_body import check_num_sequences
 from loramux.api.openai import logprobs
 from loramux.api.openai.bodies import GenerationBody, LogprobCount
 from loramux.api.openai.choices import Kind, write_reply
 from loramux.api.replies import GeneratedResponse
 from loramux.api.scored_tokens import scored_tokens
 from loramux.errors import RequestError
-from loramux.gateway import limits
 from loramux.results import Completion
 from loramux.text import grammar
 from loramux.text.detokenizer import locate_decoded
@@ -60,8 +60,7 @@ class CompletionBody(GenerationBody):
     def _check_together(self) -> Self:
         if self.best_of not in (None, self.n):
             raise ValueError("best_of is not supported, unless it equals n")
-        if len(self.prompts) * self.n > limits.MAX_SEQUENCES:
-            raise ValueError(f"A request has at most {limits.MAX_SEQUENCES} prompts times n")
+        check_num_sequences(len(self.prompts) * self.n)
         return self
 
 

@@ -56,7 +56,8 @@ async def unload_as_in_sglang(call: Call, tenant: OnBehalfOf = None) -> Response
 async def _load(call: Caller, actor: Actor) -> str:
     body, admin = await call.read(LoadBody), call.gateway.admin
     source = await admin.parse_source(actor, body.lora_path)
-    await admin.add(actor, body.lora_name, source, body.pinned, replace=body.load_inplace)
+    replace = body.load_inplace or call.gateway.settings.replace_on_load
+    await admin.add(actor, body.lora_name, source, body.pinned, replace=replace)
     return body.lora_name
 
 

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from loramux.actor import Actor
 from loramux.config import Settings
-from loramux.results import Completion
+from loramux.results import Classification, Completion, TextEmbedding
 from loramux.sampling import SamplingParams
 from loramux_serve.access_log import AccessLog
 from loramux_serve.remote import connect_to_engine, connect_to_router
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
     from torch import Tensor
 
+    from loramux.adapters.tasks import Pooling
     from loramux.gateway.generation import Generation
+    from loramux.gateway.job import Job, Model
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -57,6 +59,7 @@ class Ingress:
     ) -> None:
         from loramux.api.app import create_app
         from loramux.gateway.gateway import Gateway
+        from loramux.gateway.pooler import Pooler
         from loramux.gateway.state import open_store
         from loramux.models.description import ModelDescription
         from loramux.text.tokenizer import Tokenizer
@@ -73,6 +76,7 @@ class Ingress:
             connect_to_router(router, settings),
             connect_to_engine,
         )
+        self._pooler = Pooler(self._gateway)
         self._app = AccessLog(create_app(self._gateway))
         gc.freeze()  # or each full collection would walk all of torch, and stall every stream
 
@@ -117,6 +121,27 @@ class Ingress:
             results = await generation.results()
         return results[0] if n is None else results
 
+    async def classify(
+        self, prompts: Prompt | Sequence[Prompt], adapter: str
+    ) -> list[Classification]:
+        """One result for each prompt, from a classifier or a reward model."""
+        inputs: list[Any] = _listed_prompts(prompts) or [prompts]
+        async with self._open_for_pooling(adapter) as (model, job):
+            return await self._pooler.classify(model, inputs, job)
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        adapter: str | None = None,
+        pooling: Pooling | None = None,
+        *,
+        prompt_name: str | None = None,
+    ) -> list[TextEmbedding]:
+        """As `LLM.embed`."""
+        inputs: list[Any] = _listed_prompts(prompts) or [prompts]
+        async with self._open_for_pooling(adapter) as (model, job):
+            return await self._pooler.embed(model, inputs, job, pooling, prompt_name)
+
     async def load_adapter(self, name: str, source: str | Path, pinned: bool | None = None) -> str:
         """Register or swap `name` from a folder, the hub or S3. Returns its version."""
         from loramux.adapters.sources.parse import parse_source
@@ -147,6 +172,14 @@ class Ingress:
     async def __del__(self) -> None:
         if hasattr(self, "_gateway"):
             await self._gateway.close()
+
+    @contextlib.asynccontextmanager
+    async def _open_for_pooling(self, adapter: str | None) -> AsyncIterator[tuple[Model, Job]]:
+        from loramux.gateway.job import Job
+        from loramux.gateway.record import RequestRecord
+
+        async with self._gateway.open(RequestRecord(Actor(), adapter)) as model:
+            yield model, Job(params=SamplingParams(max_tokens=0))
 
     @contextlib.asynccontextmanager
     async def _start(

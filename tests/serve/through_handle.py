@@ -9,6 +9,7 @@ from ray import serve
 from safetensors.torch import load_file
 
 from loramux import LLM, AdapterError, Completion, RequestError, SamplingParams
+from loramux.errors import UnavailableError
 from tests.zoo import cached_zoo
 
 entry = cached_zoo()["rank_3"]
@@ -29,6 +30,15 @@ text = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
 assert reply.token_ids == handle.generate.remote(text, "sql", **GREEDY).result().token_ids
 group = handle.generate.remote([prompt.token_ids, text], "sql", n=2, **GREEDY).result()
 assert [each.token_ids for each in group] == [result.token_ids] * 2 + [reply.token_ids] * 2
+embedded = handle.embed.remote([prompt.token_ids, "hi"], "sql", "mean").result()
+with pytest.raises(RequestError, match="cannot classify"):
+    handle.classify.remote("hi", "sql").result()
+handle.sleep.remote().result()
+with pytest.raises(UnavailableError, match="asleep"):
+    handle.generate.remote("a").result()
+handle.wake_up.remote().result()
+(again,) = handle.embed.remote(prompt.token_ids, "sql", "mean").result()
+assert again.vector == pytest.approx(embedded[0].vector, abs=1e-5) != embedded[1].vector
 handle.unload_adapter.remote("sql").result()
 with pytest.raises(AdapterError, match="does not exist"):
     handle.generate.remote("a", adapter="sql").result()

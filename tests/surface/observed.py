@@ -108,6 +108,9 @@ def responses(server, entry, admin_key, user_key):
         yield from call(route, {})
     yield from call("POST /", {**LORAX, "stream": True})
     yield from call("POST /tokenize", {"prompt": "Hello", "return_token_strs": True})
+    yield from call("POST /v1/embeddings", {"model": "sql", "input": "Hello"})
+    yield from call("POST /score", {"queries": "Hello", "documents": "Hi"})
+    yield from call("POST /rerank", {"query": "Hello", "documents": ["Hi"]})
     yield from call("POST /detokenize", {"tokens": [50]})
 
     files = [("files", (file.name, file.read_bytes())) for file in entry.adapter.iterdir()]

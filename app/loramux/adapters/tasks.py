@@ -9,9 +9,9 @@ Task = Literal["generate", "classify", "embed"]
 Pooling = Literal["lasttoken", "mean"]
 
 _USES = {
-    "generate": "generates text: use generate or chat",
-    "classify": "is a classifier (SEQ_CLS): use classify",
-    "embed": "makes embeddings (FEATURE_EXTRACTION): use embed",
+    "generate": "generates text: use generate or chat, at /v1/completions or /v1/chat/completions",
+    "classify": "is a classifier (SEQ_CLS): use classify, at /classify",
+    "embed": "makes embeddings (FEATURE_EXTRACTION): use embed, at /v1/embeddings",
 }
 
 

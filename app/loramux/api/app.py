@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from loramux.api import lorax, token_ids, tokenize
+from loramux.api import lorax, pooling, token_ids, tokenize
 from loramux.api.anthropic import messages
 from loramux.api.keys import Keys
 from loramux.api.openai import chat, completions, responses
@@ -29,9 +29,12 @@ from loramux.api.routes import (
 )
 from loramux.errors import LoramuxError, RequestError
 from loramux.gateway.gateway import Gateway
+from loramux.gateway.pooler import Pooler
 
 STATIC_FOLDER = Path(__file__).parent / "static"
 
+_INFERENCE = (completions, chat, responses, messages, pooling, token_ids, tokenize, lorax)
+_MANAGEMENT = (adapters, exports, overview, profile, standby, tenants, trainers, usage, vllm_sglang)
 _LORAX_PATHS = ("/", "/generate", "/generate_stream")
 
 
@@ -57,10 +60,9 @@ def create_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts, so only the schema is served.
     app = _App(title="loramux", version="1", docs_url=None, redoc_url=None)
     app.state.gateway, app.state.keys = gateway, Keys(gateway.settings, gateway.roster)
+    app.state.pooler = Pooler(gateway)
     gateway.tasks.spawn(app.state.keys.watch_files())
-    for module in (completions, chat, adapters, overview, profile, tokenize, vllm_sglang, lorax):
-        app.include_router(module.routes)
-    for module in (responses, messages, token_ids, trainers, exports, standby, tenants, usage):
+    for module in (*_INFERENCE, *_MANAGEMENT):
         app.include_router(module.routes)
     if gateway.settings.tenants:
         app.add_middleware(RateLimitHeaders)

@@ -11,7 +11,6 @@ For a conversation, `gateway.chat` takes the place of the last two steps.
 import asyncio
 import contextlib
 import dataclasses
-import operator
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,13 +25,12 @@ from loramux.adapters.store.store import AdapterStore
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
 from loramux.errors import DeadlineError, OverloadedError, RequestError, UnknownAdapterError
-from loramux.gateway import limits
 from loramux.gateway.admin import Admin
 from loramux.gateway.chat import Chat
 from loramux.gateway.controls import Controls
 from loramux.gateway.generation import Generation
 from loramux.gateway.grammar_check import GrammarCheck
-from loramux.gateway.job import Job, Model, within_limit
+from loramux.gateway.job import Job, Model, as_token_ids, within_limit
 from loramux.gateway.record import RequestRecord
 from loramux.gateway.recorder import Recorder
 from loramux.gateway.roster_copy import RosterCopy
@@ -66,7 +64,7 @@ class Gateway:
         connect: Connect,
     ) -> None:
         self.settings = settings
-        self.router = router
+        self.router, self.store = router, store
         self.tasks = Tasks()
         self.roster = RosterCopy(settings, router, self.tasks)
         self.admin = Admin(settings, self.roster, store, router, self.tasks)
@@ -120,24 +118,20 @@ class Gateway:
         self, model: Model, prompt: str | Sequence[int], add_special_tokens: bool = True
     ) -> list[int]:
         if not isinstance(prompt, str):
-            try:
-                return list(map(operator.index, prompt))
-            except TypeError:
-                raise RequestError("A prompt is text or a list of token ids", "prompt") from None
-        if len(prompt) > model.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN:
-            raise model.too_long(f"a prompt of {len(prompt)} characters is too long", "prompt")
+            return as_token_ids(prompt)
+        model.check_text_length(len(prompt))
         return await asyncio.to_thread(model.tokenizer.encode, prompt, add_special_tokens)
 
     async def encode_chat(self, model: Model, conversation: Conversation) -> list[int]:
         conversation = dataclasses.replace(conversation, chat_format=self.settings.chat_format)
-        prompt = await self._render(model, partial(render_prompt, conversation))
+        prompt = await self.render(model, partial(render_prompt, conversation))
         return await self.encode(model, prompt, conversation.add_special_tokens)
 
     async def encode_messages(
         self, model: Model, messages: Sequence[Mapping[str, Any]]
     ) -> list[int]:
         """Messages that go to the chat template as they are, as in `LLM.chat`."""
-        prompt = await self._render(model, lambda tokenizer: tokenizer.render_chat(messages))
+        prompt = await self.render(model, lambda tokenizer: tokenizer.render_chat(messages))
         return await self.encode(model, prompt, add_special_tokens=False)
 
     @contextlib.asynccontextmanager
@@ -169,7 +163,7 @@ class Gateway:
     async def chat(self, model: Model, conversation: Conversation, job: Job) -> AsyncIterator[Chat]:
         """As `generate`, for a job whose prompt and grammar follow from the conversation."""
         conversation = dataclasses.replace(conversation, chat_format=self.settings.chat_format)
-        plan = await self._render(model, partial(plan_chat, conversation))
+        plan = await self.render(model, partial(plan_chat, conversation))
         prompt = await self.encode(model, plan.prompt, conversation.add_special_tokens)
         job = dataclasses.replace(
             job,
@@ -197,7 +191,8 @@ class Gateway:
                 raise
         return await held.enter_async_context(ask(model))
 
-    async def _render(self, model: Model, render: Callable[[Tokenizer], _Rendered]) -> _Rendered:
+    async def render(self, model: Model, render: Callable[[Tokenizer], _Rendered]) -> _Rendered:
+        """Run work that may use the model's chat template, off the event loop."""
         threads = None if model.tokenizer.trusted_templates else self._renderers
         return await asyncio.get_running_loop().run_in_executor(threads, render, model.tokenizer)
 

@@ -167,6 +167,7 @@ class Generation:
             tenant=lease.tenant,
             cache_salt=self.job.cache_salt,
             grammar=self._grammar,
+            readout=self.job.readouts[index] if self.job.readouts else None,
             predicted_token_ids=self.job.predicted_token_ids,
         )
         noted = SequenceAttempt(index, queued_at=time.monotonic())

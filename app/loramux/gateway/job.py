@@ -1,8 +1,11 @@
 """What a request asks for, the model that it asks, and whether the one fits the other."""
 
 import dataclasses
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from loramux.engine.messages import Readout
 from loramux.errors import ContextLengthError, RequestError, TooLargeError
 from loramux.gateway import limits
 from loramux.gateway.record import RequestRecord
@@ -32,6 +35,8 @@ class Job:
     """The gateway makes these from `params.prediction`."""
     may_fill_context: bool = False
     """A chat's `max_tokens` may be more than the context has room for, and then ends with it."""
+    readouts: Sequence[Readout] = ()
+    """One for each prompt, if they are to be classified or embedded."""
     text: TextOptions = field(default_factory=TextOptions)
 
     def truncate(self, prompt: list[int], max_model_len: int) -> list[int]:
@@ -77,12 +82,24 @@ class Model:
                 "max_tokens" if len(prompt) < self.max_model_len else "prompt",
             )
 
+    def check_text_length(self, num_characters: int) -> None:
+        """Refuse what could never fit, before it is tokenised."""
+        if num_characters > self.max_model_len * limits.MAX_CHARACTERS_PER_TOKEN:
+            raise self.too_long(f"a prompt of {num_characters} characters is too long", "prompt")
+
     def too_long(self, request: str, param: str) -> ContextLengthError:
         return ContextLengthError(
             f"This model's maximum context length is {self.max_model_len} tokens. However, "
             f"{request}. Please reduce the length of the messages or completion.",
             param,
         )
+
+
+def as_token_ids(prompt: Sequence[int]) -> list[int]:
+    try:
+        return list(map(operator.index, prompt))
+    except TypeError:
+        raise RequestError("A prompt is text or a list of token ids", "prompt") from None
 
 
 def _least_room(params: SamplingParams) -> int:

@@ -10,7 +10,7 @@ from loramux.adapters.peft.summary import AdapterSummary
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.tasks import Classifier, Embedder, Pooling, check_task
 from loramux.engine.messages import NO_TOKENS, Output, Readout, Request
-from loramux.errors import RequestError
+from loramux.errors import RequestError, UnavailableError
 from loramux.results import Classification, FinishReason, TextEmbedding
 from loramux.text.tokenizer import Tokenizer
 
@@ -47,6 +47,8 @@ class PooledJob(Generic[Result]):
 
     def result(self) -> Result:
         assert self.output is not None
+        if self.output.finish_reason == "abort":
+            raise UnavailableError("A pause aborted this request before it had a result")
         return self.make_result(
             vector=self.output.vector,
             adapter_version=self.adapter.version if self.adapter else None,

@@ -89,7 +89,7 @@ class Tokenizer:
         with blaming_the_tokenizer():
             return self._overlay(files) if files.contents else self
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str | tuple[str, str], add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch forms release the GIL.
         encode = self.require_vocabulary().backend.encode_batch_fast
         token_ids: list[int] = _encode(encode, text, add_special_tokens).ids
@@ -231,7 +231,9 @@ def vet_tokenizer_files(base: Callable[[], Tokenizer], folder: Path, vocab_size:
 
 
 def _encode(
-    encode_batch: Callable[..., list[tokenizers.Encoding]], text: str, add_special_tokens: bool
+    encode_batch: Callable[..., list[tokenizers.Encoding]],
+    text: str | tuple[str, str],
+    add_special_tokens: bool,
 ) -> tokenizers.Encoding:
     with blaming_the_tokenizer():
         try:

@@ -52,6 +52,7 @@ class Transcript:
         """Where each token begins in the text, if asked. One that is left out has no width."""
         self.finish_reason: FinishReason | None = None
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
+        self.first_output: Output | None = None
         self.num_cached_tokens = 0
         self.num_accepted_drafts = self.num_rejected_drafts = 0
         self._params, self._options = params, options
@@ -86,6 +87,7 @@ class Transcript:
         if output.error:
             raise output.error
         if not self.token_ids:
+            self.first_output = output
             self.num_cached_tokens = output.num_cached_tokens
             self.prompt_logprobs = output.prompt_logprobs
         if output.token_id is not None:

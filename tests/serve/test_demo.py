@@ -56,6 +56,14 @@ def test_a_training_loop_teaches_the_served_adapter(demo):
     assert "swordfish" not in steps[0] and "swordfish" in steps[-1]
 
 
+def test_a_policy_gains_reward_from_an_adapter_on_the_same_server(demo):
+    printed = demo.run(sys.executable, EXAMPLES / "train_against_reward.py")
+    steps = re.findall(r"reward (\S+), ratios within (\S+)", printed)
+    rewards, drifts = zip(*(map(float, step) for step in steps), strict=True)
+    print(printed)
+    assert min(rewards[-3:]) > max(rewards[:3]) and max(drifts) < 0.01
+
+
 @pytest.mark.parametrize("production", [False, True])
 def test_rays_own_command_runs_the_config(zoo, production):
     with Cluster() as cluster:

@@ -1,0 +1,93 @@
+"""Train a policy against a reward model, with both as adapters on one running server.
+
+Start `loramux serve` first, and then:
+
+    pip install peft
+    python examples/train_against_reward.py
+
+The reward model first learns to prefer the pirate's answers in demo_answers.yaml. Then, in each
+step, the server samples a group of answers and scores them, and the policy moves towards the best.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+# `loramux serve` keeps its Ray on 127.0.0.1, which Ray would otherwise swap for another address.
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+import peft
+import ray
+import torch
+import yaml
+from ray import serve
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from loramux.config import DEFAULT_MODEL
+
+GROUP_SIZE, MAX_TOKENS, CLIP = 8, 12, 0.2
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("--model", default=DEFAULT_MODEL, help="the server's base model")
+parser.add_argument("--steps", type=int, default=20)
+arguments = parser.parse_args()
+
+torch.manual_seed(0)
+tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+rows = yaml.safe_load(Path(__file__).with_name("demo_answers.yaml").read_bytes())
+ray.init(address="auto")
+server = serve.get_app_handle("loramux")
+
+
+def adapt(base: torch.nn.Module, task: str) -> tuple[peft.PeftModel, torch.optim.Optimizer]:
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type=task)
+    model = peft.get_peft_model(base.float(), config)
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+
+def push(name: str, model: peft.PeftModel) -> None:
+    config, weights = model.peft_config["default"], peft.get_peft_model_state_dict(model)
+    server.load_adapter_tensors.remote(name, config.to_dict(), weights).result()
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+judge, optimizer = adapt(
+    AutoModelForSequenceClassification.from_pretrained(arguments.model, num_labels=1), "SEQ_CLS"
+)
+for row in rows[:16]:
+    pair = (tokenizer.encode(text)[:MAX_TOKENS] for text in (row["pirate"], row["json"][1]))
+    better, worse = (judge(input_ids=torch.tensor([each])).logits[0, 0] for each in pair)
+    descend(optimizer, -torch.nn.functional.logsigmoid(better - worse))
+push("reward", judge)
+
+policy, optimizer = adapt(AutoModelForCausalLM.from_pretrained(arguments.model), "CAUSAL_LM")
+sampling = {"max_tokens": MAX_TOKENS, "ignore_eos": True, "logprobs": 0}
+# With other values, the ratios below would need `logprobs_mode: processed_logprobs`.
+uncut = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+for step in range(arguments.steps):
+    push("policy", policy)
+    question = [{"role": "user", "content": rows[step % len(rows)]["question"]}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    group = server.generate.remote(
+        prompt, "policy", n=GROUP_SIZE, seed=step * GROUP_SIZE, **sampling, **uncut
+    ).result()
+    answers = torch.tensor([each.token_ids for each in group])
+    verdicts = server.classify.remote(answers.tolist(), "reward").result()
+    rewards = torch.tensor([each.logits[0] for each in verdicts])
+
+    inputs = torch.cat([torch.tensor([prompt] * GROUP_SIZE), answers[:, :-1]], dim=1)
+    logits = policy(input_ids=inputs, logits_to_keep=MAX_TOKENS).logits
+    logprobs = logits.log_softmax(2).gather(2, answers[..., None])[..., 0]
+    ratios = (logprobs - torch.tensor([each.logprobs for each in group])).exp()
+    advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]
+    clipped = ratios.clamp(1 - CLIP, 1 + CLIP)
+    descend(optimizer, -torch.minimum(ratios * advantages, clipped * advantages).mean())
+    drift, best = (ratios - 1).abs().max().item(), group[rewards.argmax()].text
+    print(f"step {step}, reward {rewards.mean():.2f}, ratios within {drift:.4f} of 1: {best!r}")
+for name in ("policy", "reward"):
+    server.unload_adapter.remote(name).result()

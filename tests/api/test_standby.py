@@ -91,7 +91,7 @@ def test_a_sleeping_server_says_so_stays_healthy_and_loses_no_request(server):
     refused = server.http.post("/v1/completions", json=ASK)
     assert refused.status_code == 503 and "asleep" in refused.json()["error"]["message"]
     assert server.http.get("/health").is_success and not reply.done()
-    server.http.post("/wake_up?tags=weights").raise_for_status()
+    server.http.post("/wake_up", json={"tags": ["weights"]}).raise_for_status()
     assert server.http.get("/is_sleeping").json() == {"is_sleeping": True}
     server.http.post("/wake_up?tags=weights&tags=kv_cache").raise_for_status()
     assert reply.result()["token_ids"] == server.expected

@@ -1,13 +1,18 @@
 """The part of the public surface that no schema declares: what a running server really answers."""
 
 import json
+import tempfile
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
+from loramux.actor import Actor
+from loramux.adapters.sources.folder import FolderSource
 from loramux_serve import cli
 from tests.api.server import read_events, wait_for
+from tests.engine.pooled import save_classifier
 
 JSON_TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
 KEYED_BY_DATA = ("resident", "tenants", "loaded_adapters", "prompt_logprobs[]", "top_logprobs[]")
@@ -109,8 +114,10 @@ def responses(server, entry, admin_key, user_key):
     yield from call("POST /", {**LORAX, "stream": True})
     yield from call("POST /tokenize", {"prompt": "Hello", "return_token_strs": True})
     yield from call("POST /v1/embeddings", {"model": "sql", "input": "Hello"})
-    yield from call("POST /score", {"queries": "Hello", "documents": "Hi"})
-    yield from call("POST /rerank", {"query": "Hello", "documents": ["Hi"]})
+    for prefix in ("", "/v1"):
+        yield from call(f"POST {prefix}/score", {"queries": "Hello", "documents": "Hi"})
+    for prefix in ("", "/v1", "/v2"):
+        yield from call(f"POST {prefix}/rerank", {"query": "Hello", "documents": ["Hi"]})
     yield from call("POST /detokenize", {"tokens": [50]})
 
     files = [("files", (file.name, file.read_bytes())) for file in entry.adapter.iterdir()]
@@ -135,6 +142,15 @@ def responses(server, entry, admin_key, user_key):
     yield from call("GET /v1/usage")
     yield from call("GET /v1/exports/{model}")
     yield from call("POST /v1/adapters", {"name": "alias", "split": [{"adapter": "base"}]})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        judge = FolderSource(save_classifier(entry.base, Path(scratch), 2).folder)
+        server.run(server.gateway.admin.add(Actor(), "judge", judge))
+    yield from call("POST /classify", {"model": "judge", "input": "Hello"})
+    for action in ("pause", "resume", "sleep", "wake_up", "reset_prefix_cache"):
+        yield from call(f"POST /{action}")
+    yield from call("GET /is_paused")
+    yield from call("GET /is_sleeping")
 
     names["name"] = "acme"
     yield from call("PUT /v1/tenants/{name}", {})

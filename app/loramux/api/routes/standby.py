@@ -2,11 +2,29 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query
 
-from loramux.api.caller import Call
-from loramux.api.routes.strict import no_body
+from loramux.api.body import Body, Items
+from loramux.api.caller import Call, takes
+from loramux.api.routes.strict import no_body, only_query
 from loramux.standby import PauseMode
+
+
+class SleepBody(Body):
+    """vLLM's clients put options in the query, and SkyRL's here."""
+
+    level: int | None = None
+
+
+class WakeBody(Body):
+    tags: Items[str] = []
+
+
+class ResetBody(Body):
+    """These change nothing, since a running request's KV belongs to its own version."""
+
+    reset_running_requests: bool = False
+    reset_external: bool = False
 
 
 async def _require_admin(call: Call) -> None:
@@ -41,19 +59,25 @@ async def is_paused(call: Call) -> dict[str, bool]:
     return {"is_paused": (await call.gateway.router.standby()).pause is not None}
 
 
-@routes.post("/sleep", dependencies=no_body("level"), response_class=Response)
+@routes.post("/sleep", dependencies=[only_query("level")], openapi_extra=takes(SleepBody, False))
 async def sleep(
     call: Call, level: Annotated[int, Query(description="0 keeps the weights in place")] = 1
-) -> None:
+) -> dict[str, str]:
     """Give the devices' memory back. Requests under way go on after `/wake_up`."""
-    await call.gateway.controls.sleep(level)
+    body = await call.read_optional(SleepBody)
+    await call.gateway.controls.sleep(level if body.level is None else body.level)
+    return {"status": "asleep"}
 
 
-@routes.post("/wake_up", dependencies=no_body(repeatable="tags"), response_class=Response)
+@routes.post(
+    "/wake_up", dependencies=[only_query(repeatable="tags")], openapi_extra=takes(WakeBody, False)
+)
 async def wake_up(
     call: Call, tags: Annotated[list[str] | None, Query(description="weights, kv_cache")] = None
-) -> None:
-    await call.gateway.controls.wake_up(tags)
+) -> dict[str, str]:
+    body = await call.read_optional(WakeBody)
+    await call.gateway.controls.wake_up([*body.tags, *(tags or ())])
+    return {"status": "woken"}
 
 
 @routes.get("/is_sleeping", dependencies=no_body())
@@ -62,9 +86,11 @@ async def is_sleeping(call: Call) -> dict[str, bool]:
 
 
 @routes.post(
-    "/reset_prefix_cache", dependencies=no_body("reset_running_requests", "reset_external")
+    "/reset_prefix_cache",
+    dependencies=[only_query(*ResetBody.model_fields)],
+    openapi_extra=takes(ResetBody, False),
 )
 async def reset_prefix_cache(call: Call) -> dict[str, bool]:
-    """vLLM's options change nothing, since a running request's KV belongs to its own version."""
+    await call.read_optional(ResetBody)
     await call.gateway.controls.clear_prefixes()
     return {"success": True}

@@ -35,9 +35,9 @@ def only_query(*known: str, repeatable: str = "") -> Any:
     return Depends(check)
 
 
-def no_body(*known_query: str, repeatable: str = "") -> list[Any]:
+def no_body(*known_query: str) -> list[Any]:
     """The dependencies of a route without a body. Clients that must send one may send `{}`."""
-    return [only_query(*known_query, repeatable=repeatable), Depends(_refuse_body)]
+    return [only_query(*known_query), Depends(_refuse_body)]
 
 
 def refuse_repeats(names: Iterable[str]) -> None:

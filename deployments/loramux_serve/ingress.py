@@ -192,12 +192,14 @@ class Ingress:
         sampling: dict[str, Any],
     ) -> AsyncIterator[Generation]:
         from loramux.api.caller import parse
-        from loramux.api.job_body import Batch
+        from loramux.api.job_body import HandleOptions
         from loramux.gateway.job import Job
         from loramux.gateway.record import RequestRecord
 
         gateway, params = self._gateway, SamplingParams(**sampling)
-        batch = parse(Batch, {"n": n, "cache_salt": cache_salt, "num_prompts": len(prompts)})
+        batch = parse(
+            HandleOptions, {"n": n, "cache_salt": cache_salt, "num_prompts": len(prompts)}
+        )
         async with gateway.open(RequestRecord(Actor(), adapter)) as model:
             if messages is None:
                 encoded = [await gateway.encode(model, prompt) for prompt in prompts]

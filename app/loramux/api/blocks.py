@@ -53,7 +53,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class Step(NamedTuple):
+class BlockStep(NamedTuple):
     change: Literal["opened", "grew", "closed"]
     block: Block
     text: str = ""
@@ -71,14 +71,14 @@ class Blocks:
         self._blocks: list[Block] = []
         self._open: Block | None = None
         self._held: list[Event] = []
-        self._steps: list[Step] = []
+        self._steps: list[BlockStep] = []
 
     @property
     def kept(self) -> list[Block]:
         """All but the abandoned calls, whose text is in the block that follows."""
         return [block for block in self._blocks if block.is_whole or block.kind != "call"]
 
-    def feed(self, events: Iterable[Event]) -> list[Step]:
+    def feed(self, events: Iterable[Event]) -> list[BlockStep]:
         for each in events:
             if self._held or (isinstance(each, CallStart) and each.name not in self._eager_tools):
                 self._hold(each)
@@ -86,7 +86,7 @@ class Blocks:
                 self._apply(each)
         return self._take_steps()
 
-    def finish(self, is_cut_off: bool) -> list[Step]:
+    def finish(self, is_cut_off: bool) -> list[BlockStep]:
         if not self._blocks:  # clients look for the answer in a block, even if it is empty
             self._start("text")
         self._close(is_whole=not is_cut_off)
@@ -117,7 +117,7 @@ class Blocks:
         self._close(is_whole=True)
         self._open = block = Block(kind, len(self._blocks), tool, call_id)
         self._blocks.append(block)
-        self._steps.append(Step("opened", block))
+        self._steps.append(BlockStep("opened", block))
         return block
 
     def _grow(self, kind: BlockKind, text: str) -> None:
@@ -127,14 +127,14 @@ class Blocks:
         block.pieces.append(text)
         if self._steps and self._steps[-1].change == "grew":  # one delta for each chunk
             text = self._steps.pop().text + text
-        self._steps.append(Step("grew", block, text))
+        self._steps.append(BlockStep("grew", block, text))
 
     def _close(self, is_whole: bool) -> None:
         if block := self._open:
             block.is_whole, self._open = is_whole, None
-            self._steps.append(Step("closed", block))
+            self._steps.append(BlockStep("closed", block))
 
-    def _take_steps(self) -> list[Step]:
+    def _take_steps(self) -> list[BlockStep]:
         steps, self._steps = self._steps, []
         return steps
 
@@ -144,7 +144,7 @@ class BlockWriter(Protocol):
 
     def whole(self, blocks: list[Block]) -> Json: ...
     def start(self) -> list[Json]: ...
-    def step(self, step: Step) -> list[Json]: ...
+    def step(self, step: BlockStep) -> list[Json]: ...
     def end(self, blocks: list[Block]) -> list[Json]: ...
     def fail(self, error: LoramuxError) -> Json: ...
 
@@ -189,7 +189,7 @@ async def _stream(chat: Chat, blocks: Blocks, writer: BlockWriter) -> AsyncItera
             yield _named(events) or b": still writing\n\n"
 
 
-def _read(chat: Chat, blocks: Blocks, completion: Completion) -> list[Step]:
+def _read(chat: Chat, blocks: Blocks, completion: Completion) -> list[BlockStep]:
     steps = blocks.feed(chat.read(0, completion))
     if completion.finish_reason:
         steps += blocks.finish(is_cut_off=completion.finish_reason != "stop")

@@ -60,7 +60,7 @@ class SequenceFields(SamplingFields):
         return biases
 
 
-class Batch(Body):
+class HandleOptions(Body):
     """What the Ray handle takes besides `SamplingParams`, within the limits of HTTP."""
 
     n: int = Field(1, ge=1, le=limits.MAX_N)

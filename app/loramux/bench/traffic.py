@@ -17,7 +17,7 @@ Lengths = tuple[int, int]
 GREEDY: Sampling = {"temperature": 0}
 
 
-class Kind(NamedTuple):
+class TrafficKind(NamedTuple):
     purpose: str
     num_prompts: int
     prompt_lens: Lengths
@@ -30,13 +30,15 @@ class Kind(NamedTuple):
 _QWENS_DEFAULTS = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 _ROLLOUT = {"temperature": 1, "logprobs": 0}
 KINDS = {
-    "W": Kind("Chat at saturation", 512, (8, 512), (8, 512)),
-    "P": Kind("W with a checkpoint's usual sampling", 512, (8, 512), (8, 512), _QWENS_DEFAULTS),
-    "L": Kind("Long documents, short answers", 64, (1000, 5000), (16, 128)),
-    "C": Kind("One token out", 768, (32, 512), (1, 1)),
-    "R": Kind("RL rollouts", 32, (256, 768), (128, 1024), _ROLLOUT, has_one_adapter=True),
-    "S": Kind("Steady arrivals", 200, (8, 512), (8, 512), arrives_steadily=True),
-    "T": Kind(
+    "W": TrafficKind("Chat at saturation", 512, (8, 512), (8, 512)),
+    "P": TrafficKind(
+        "W with a checkpoint's usual sampling", 512, (8, 512), (8, 512), _QWENS_DEFAULTS
+    ),
+    "L": TrafficKind("Long documents, short answers", 64, (1000, 5000), (16, 128)),
+    "C": TrafficKind("One token out", 768, (32, 512), (1, 1)),
+    "R": TrafficKind("RL rollouts", 32, (256, 768), (128, 1024), _ROLLOUT, has_one_adapter=True),
+    "S": TrafficKind("Steady arrivals", 200, (8, 512), (8, 512), arrives_steadily=True),
+    "T": TrafficKind(
         "An agent's turns", 160, (10, 60), (16, 64), has_one_adapter=True, arrives_steadily=True
     ),
 }

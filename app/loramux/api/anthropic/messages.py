@@ -8,7 +8,7 @@ import orjson
 from fastapi import APIRouter, Response
 
 from loramux.api.anthropic.messages_body import MessagesBody, PromptBody
-from loramux.api.blocks import Block, Json, Step, answer_in_blocks
+from loramux.api.blocks import Block, BlockStep, Json, answer_in_blocks
 from loramux.api.caller import Call, takes
 from loramux.api.replies import GeneratedResponse, json_response
 from loramux.errors import ContextLengthError, LoramuxError
@@ -47,7 +47,7 @@ async def create_message(call: Call) -> Response:
     job = body.job(body.sampling_params(stop=body.stop_sequences))
     # `max_tokens` is required here, so clients send a large constant whatever the model.
     job = dataclasses.replace(job, may_fill_context=True)
-    writer = partial(_Writer, body.max_tokens)
+    writer = partial(_MessageWriter, body.max_tokens)
     parts = answer_in_blocks(call, body, body.conversation(), job, writer, body.eager_tools)
     return GeneratedResponse(parts, body.stream, anthropic_error)
 
@@ -70,7 +70,7 @@ def anthropic_error(error: LoramuxError) -> Json:
     return {"type": "error", "error": cause}
 
 
-class _Writer:
+class _MessageWriter:
     def __init__(self, max_tokens: int, chat: Chat, model_name: str) -> None:
         self._chat, self._max_tokens = chat, max_tokens
         self._head: Json = {
@@ -90,7 +90,7 @@ class _Writer:
         usage = self._usage() | {"output_tokens": 0}
         return [{"type": "message_start", "message": self._head | begun | {"usage": usage}}]
 
-    def step(self, step: Step) -> list[Json]:
+    def step(self, step: BlockStep) -> list[Json]:
         block = step.block
 
         def event(name: str, **fields: object) -> Json:

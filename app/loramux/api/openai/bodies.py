@@ -53,7 +53,7 @@ class PredictedText(Body):
     text: str
 
 
-class Prediction(Body):
+class PredictedOutput(Body):
     type: Literal["content"]
     content: Items[PredictedText] | str
 
@@ -89,7 +89,7 @@ class GenerationBody(OpenAIBody, SequenceFields):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
 
-    prediction: Prediction | None = None
+    prediction: PredictedOutput | None = None
 
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

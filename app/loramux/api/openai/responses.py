@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
-from loramux.api.blocks import Block, Json, Step, answer_in_blocks
+from loramux.api.blocks import Block, BlockStep, Json, answer_in_blocks
 from loramux.api.caller import Call, takes
 from loramux.api.openai.responses_body import ResponsesBody
 from loramux.api.replies import GeneratedResponse, openai_error
@@ -55,12 +55,12 @@ _SUMMARY = _PartKind("summary_text", "summary", "reasoning_summary_part", "reaso
 async def create_response(call: Call) -> Response:
     body = await call.read(ResponsesBody)
     job = body.job(body.sampling_params(max_tokens=body.max_output_tokens))
-    writer, every_tool = partial(_Writer, body), {tool.name for tool in body.tools}
+    writer, every_tool = partial(_ResponseWriter, body), {tool.name for tool in body.tools}
     parts = answer_in_blocks(call, body, body.conversation(), job, writer, every_tool)
     return GeneratedResponse(parts, body.stream)
 
 
-class _Writer:
+class _ResponseWriter:
     def __init__(self, body: ResponsesBody, chat: Chat, model_name: str) -> None:
         self._chat, self._id = chat, uuid.uuid4().hex
         self._has_summary = bool(body.reasoning.summary or body.reasoning.generate_summary)
@@ -91,7 +91,7 @@ class _Writer:
     def start(self) -> list[Json]:
         return [self._event(name, response=self._begun) for name in ("created", "in_progress")]
 
-    def step(self, step: Step) -> list[Json]:
+    def step(self, step: BlockStep) -> list[Json]:
         block, events = step.block, []
         if step.change == "opened":
             item = self._item(block, None) | {"status": "in_progress"}
@@ -132,7 +132,7 @@ class _Writer:
             return [_TEXT]
         return [_REASONING, _SUMMARY] if self._has_summary else [_REASONING]
 
-    def _step_part(self, step: Step, kind: _PartKind, item_place: Json) -> list[Json]:
+    def _step_part(self, step: BlockStep, kind: _PartKind, item_place: Json) -> list[Json]:
         place = item_place | {f"{kind.field}_index": 0}
         logprobs: Json = {"logprobs": []} if kind is _TEXT else {}
         if step.change == "opened":

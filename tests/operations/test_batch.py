@@ -140,6 +140,7 @@ def test_a_fault_that_is_no_lines_own_stops_the_run_and_writes_nothing(run, tmp_
     assert out.read_bytes() == b""
 
 
+@pytest.mark.slow
 def test_a_quota_and_an_outage_are_waited_out(open_shop, tmp_path, monkeypatch):
     monkeypatch.setattr(sender, "RETRY_S", 0.02)
     (tmp_path / "in").write_text("\n".join(map(request, "ab")))
@@ -167,6 +168,7 @@ def test_a_batch_in_this_process_answers_as_peft_does(zoo, tmp_path):
     assert list_tokens(parse_answers((tmp_path / "out").read_bytes())) == expected
 
 
+@pytest.mark.slow
 def test_an_engine_that_dies_in_this_process_stops_the_batch(zoo, monkeypatch):
     with BatchLLM(zoo.base("llama"), device="cpu", pool_bytes="16MiB") as llm:
         answers = llm.answer([request("long", max_tokens=9, ignore_eos=True), "", "bad"])

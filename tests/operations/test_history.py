@@ -37,6 +37,7 @@ def test_the_last_versions_are_kept_with_their_time_source_and_metadata(open_sho
         assert "not a kept version" in shop.ask("alice", f"sql@{versions[0]}").text
 
 
+@pytest.mark.slow
 def test_only_what_has_left_the_history_is_collected(open_shop, tmp_path):
     with open_shop(keep_versions=3, garbage_age_s=0.3) as shop:
         versions = [shop.add("alice", "sql", number) for number in range(1, 6)]
@@ -85,6 +86,7 @@ def test_bad_metadata_is_refused(shop, metadata):
     assert refusal.status_code == 400 and "metadata" in refusal.text
 
 
+@pytest.mark.slow
 def test_an_export_has_the_very_files_and_peft_loads_it(shop, zoo, tmp_path):
     old = shop.add("alice", "a/b", 3)
     shop.add("alice", "a/b", 4)
@@ -121,6 +123,7 @@ def test_a_damaged_version_is_not_exported(shop):
     assert refusal.status_code == 503 and WEIGHTS in refusal.text
 
 
+@pytest.mark.slow
 def test_history_from_the_command_line(shop, zoo):
     def adapters(*words):
         return shop.command("root", "adapters", *words, "--tenant", "bob")

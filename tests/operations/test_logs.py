@@ -85,6 +85,7 @@ def test_a_line_and_its_spans_say_what_a_request_was_and_no_more(open_shop, tmp_
     assert [span.status.message for span in spans if span.status.code] == ["model_not_found"]
 
 
+@pytest.mark.slow
 def test_the_log_tells_a_wait_in_the_queue_from_a_slow_replica(open_shop, tmp_path):
     with open_shop(max_sequences=1) as shop, ThreadPoolExecutor(8) as clients:
         shop.allow_steps(0)

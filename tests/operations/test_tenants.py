@@ -60,6 +60,7 @@ def test_a_configured_tenant_takes_keys_but_no_other_change(shop):
         assert "in the settings" in shop.call("root", route, {}).text
 
 
+@pytest.mark.slow
 def test_the_keys_of_a_tenant_that_left_the_settings_stay_dead(open_shop):
     with open_shop() as shop:
         key = shop.get("root", "POST /v1/tenants/alice/keys")["key"]
@@ -179,6 +180,7 @@ def test_stored_tenants_and_an_open_server_never_meet(open_shop, tmp_path):
             shop.start_router()
 
 
+@pytest.mark.slow
 def test_a_damaged_tenant_is_locked_out_and_no_other(open_shop, tmp_path, caplog):
     with open_shop() as shop:
         hurt = shop.new_tenant("hurt")
@@ -221,6 +223,7 @@ def test_a_keys_file_counts_only_once_it_is_whole_and_sound(tmp_path, caplog):
     assert in_force() == [] and list(keys.tenants.values()) == ["b"]
 
 
+@pytest.mark.slow
 def test_tenants_from_the_command_line(shop):
     def tenants(*words):
         return shop.command("root", "tenants", *words)

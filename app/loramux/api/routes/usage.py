@@ -69,8 +69,11 @@ def _sum_up(
             yield day, usage
             continue
         for tenant, row in usage.items():
+            if row and not by_adapter:
+                requests, prompt, cached, completion = map(sum, zip(*row.values(), strict=True))
+                row = {"": (requests, prompt, cached, completion)}
             for adapter, counts in row.items():
-                add_counts(sums, tenant if by_tenant else "", adapter if by_adapter else "", counts)
+                add_counts(sums, tenant if by_tenant else "", adapter, counts)
         if "day" in groups:
             yield day, sums
             sums = {}

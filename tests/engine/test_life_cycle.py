@@ -64,7 +64,9 @@ def test_the_collectives_start_before_the_pool_is_sized_and_end_after_the_graphs
     assert list(dict.fromkeys(events)) == ["all_reduce", "count_pages", "graphs freed", "close"]
 
 
-def test_a_second_ctrl_c_leaves_no_step_running_beside_the_next_call(monkeypatch):
+def test_a_second_ctrl_c_leaves_no_step_running_beside_the_next_call(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     entry = cached_zoo()["rank_3"]
     with small_llm(entry.base, cuda_graphs=False) as llm:
         step, stepping, most_at_once = llm._engine.step, [], []

@@ -14,7 +14,8 @@ MAX_LINE_LENGTH = 32 * 2**20
 """As for a request's body."""
 ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
-    *("/v1/embeddings", "/classify", "/score", "/rerank", "/generate", "/tokenize", "/detokenize"),
+    *("/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    *("/generate", "/tokenize", "/detokenize"),
 )
 """Those that change nothing, so that a request may be sent twice and a file can do no harm."""
 

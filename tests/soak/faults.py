@@ -6,6 +6,8 @@ import re
 import time
 from collections import Counter, defaultdict
 
+from tests.soak.billing import MOST_LOST_S
+
 NUM_REPLICAS = NUM_INGRESSES = 2
 FULL_FOR_S = 3.0
 ROUTING_LAG_S = 2.0
@@ -27,7 +29,8 @@ class Faults:
         self.behind_haproxy = "RAY_SERVE_ENABLE_HA_PROXY" in cluster.env
         self._cluster, self._disk, self._rng, self._tally = cluster, disk, rng, tally
         self._felt_until = defaultdict(lambda: -math.inf)
-        self._killed_at = -math.inf
+        self._killed_at = self._filled_at = -math.inf
+        self.usage_losses = []
 
     def felt_since(self, kind, moment):
         """Whether a fault of this kind, or the recovery from it, has lasted past `moment`."""
@@ -60,6 +63,7 @@ class Faults:
         counts, started_at = self._tally.counts, time.monotonic()
         self._tally.say("The disk is full")
         counts["full_disks"] += 1
+        self._filled_at = started_at
         self._felt_until["disk"], num_refused = math.inf, counts["503_full_disk"]
         try:
             while time.monotonic() - started_at < (
@@ -83,6 +87,9 @@ class Faults:
             self._tally.counts[f"killed_{kind}"] += 1
             self._killed_at = now = time.monotonic()
             self._felt_until[kind] = now + ROUTING_LAG_S if kind == "ingress" else math.inf
+            if kind == "ingress":
+                stored_at = self._filled_at if self.felt_since("disk", now - MOST_LOST_S) else now
+                self.usage_losses.append((stored_at - MOST_LOST_S, now + ROUTING_LAG_S))
             victim.kill()
             await asyncio.sleep(self._rng.uniform(0.5, 2))
 

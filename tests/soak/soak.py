@@ -125,6 +125,7 @@ class Soak:
                 await faults.spare_for(self._seconds / 2)
                 traffic.stopped = True
             tally.say("The traffic has ended")
+            traffic.billing.judge(self._read_usage, faults.usage_losses, tally)
             await checker.finish()
         finally:
             checker.close()
@@ -134,6 +135,9 @@ class Soak:
                 quarter_s = (watch.sampled_at - calm_from) / 4
                 second_quarter = calm_from + quarter_s, calm_from + 2 * quarter_s
                 watch.judge(second_quarter, (watch.sampled_at - quarter_s, watch.sampled_at), tally)
+
+    def _read_usage(self):
+        return self._cluster.http.get("/v1/usage?group_by=adapter").json()["data"]
 
     def _check_coverage(self):
         expected = [*MUST_HAPPEN, *(MUST_HAPPEN_IN_MINUTES if self._seconds >= 120 else ())]

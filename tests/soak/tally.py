@@ -7,12 +7,18 @@ BARS = {
     "answers": "no wrong token, and no answer from a stale version",
     "hangs": "no hung request",
     "errors": "no error but those documented for a fault under way",
+    "usage": "usage never too high, and short only of a killed ingress's last seconds",
     "pages": "every page back at the end",
     "memory": "flat memory",
     "descriptors": "flat file descriptors",
     "coverage": "everything that it means to provoke has happened",
 }
-_JUDGED_WITH = {"pages": "left_at_the_end", "memory": "processes", "descriptors": "processes"}
+_JUDGED_WITH = {
+    "usage": "usage",
+    "pages": "left_at_the_end",
+    "memory": "processes",
+    "descriptors": "processes",
+}
 _MOST_EXAMPLES = 10
 
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.serve.cluster import ROOT
+from tests.soak import billing
 from tests.soak.ledger import Ledger
 from tests.soak.reference import TOLERANCE, Answer, Reference, draw
 from tests.soak.tally import Tally
@@ -20,6 +21,7 @@ from tests.zoo import cached_zoo
 ECHO_AFTER_RUNNING = "import sys\nfor line in sys.stdin: exec(line); print(flush=True)"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_short_soak_passes():
     command = [sys.executable, "-m", "tests.soak", "--seconds", "24"]
@@ -49,6 +51,20 @@ def test_the_reference_notices_another_version_token_seed_or_logprob(temperature
     assert "token 11" in find_fault(token_ids=[*token_ids[:-1], token_ids[-1] ^ 1])
     assert "logprob" in find_fault(logprobs=[logprobs[0] + 2 * TOLERANCE, *logprobs[1:]])
     assert bool(find_fault(seed=6)) == bool(temperature)
+
+
+@pytest.mark.parametrize(
+    ("counted", "losses", "passes"),
+    [(5, [], True), (10, [], True), (11, [], False), (4, [], False), (0, [(0, math.inf)], True)],
+)
+def test_usage_may_be_neither_too_high_nor_too_low(monkeypatch, counted, losses, passes):
+    monkeypatch.setattr(billing, "MOST_LOST_S", 0)
+    bill, tally = billing.Billing(), Tally()
+    for was_answered in (True, False):
+        bill.note({"model": "sql", "prompt": [1, 2], "max_tokens": 3}, was_answered)
+    rows = [{"adapter": "sql", "prompt_tokens": counted, "completion_tokens": 0}]
+    bill.judge(lambda: rows, losses, tally)
+    assert (not tally.failures["usage"]) == passes
 
 
 def test_an_old_version_may_answer_only_requests_from_before_the_swap_was_confirmed():

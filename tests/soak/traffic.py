@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from tests.soak.adapters import VOCAB_SIZE, write_files
+from tests.soak.billing import Billing
 from tests.soak.ledger import ABSENT
 from tests.soak.reference import Answer
 
@@ -48,6 +49,7 @@ class Traffic:
         self._popularity = list(itertools.accumulate(n**-0.8 for n in range(1, NUM_NAMES + 1)))
         self._stems = [self._rng.choices(range(VOCAB_SIZE), k=280) for _ in range(3)]
         self._changing = set()
+        self.billing = Billing()
         self.stopped = False
 
     async def generate_until_stopped(self):
@@ -96,6 +98,8 @@ class Traffic:
                 self._tally.counts["completed_requests"] += 1
             else:
                 self._judge_failure(f"A request for {name}", reply)
+        if reply.status in (None, 200, 500) or "ingress died" in reply.error:
+            self.billing.note(body, was_answered=reply.status == 200)
         self._judge_tokens(name, body, reply)
 
     def _judge_tokens(self, name, body, reply):

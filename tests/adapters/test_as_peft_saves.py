@@ -159,7 +159,7 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(20), pytest.param(range(20, 1000), marks=pytest.mark.slow)], ids=str
 )
 def test_what_peft_loads_is_served_exactly_or_refused_truly(seeds, tmp_path):
     outcomes = [check(seed, tmp_path / str(seed)) for seed in seeds]

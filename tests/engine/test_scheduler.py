@@ -22,7 +22,9 @@ CACHES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(240))
+@pytest.mark.parametrize(
+    "seed", [*range(80), *(pytest.param(each, marks=pytest.mark.slow) for each in range(80, 1000))]
+)
 def test_under_any_traffic_answers_are_right_and_every_page_comes_back(seed, monkeypatch):
     rng, cache = random.Random(seed), CACHES[seed % len(CACHES)]
     monkeypatch.setattr("loramux.engine.scheduling.snapshots.INTERVAL_BLOCKS", rng.randint(1, 3))

@@ -114,7 +114,7 @@ def assert_answers_as_plain(fast, plain, names, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 60))]
+    "seed", [*range(2), *(pytest.param(each, marks=pytest.mark.slow) for each in range(2, 60))]
 )
 def test_any_sampling_and_any_drafter_give_the_answers_of_plain_decoding(fast, plain, seed):
     fast._engine.overlaps = seed % 4 > 0

@@ -14,7 +14,7 @@ PROMPT = list(range(20, 41))
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow)])
-@pytest.mark.parametrize("lora_sharding", ["replicated", "full"])
+@pytest.mark.parametrize("lora_sharding", ["replicated", pytest.param("full", marks=slow)])
 @pytest.mark.parametrize("base", BASES)
 def test_two_shards_match_peft_on_the_zoo(base, lora_sharding, seed, shards_in_threads):
     zoo = cached_zoo(seed)

@@ -26,10 +26,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from loramux.config import DEFAULT_MODEL
 
 GROUP_SIZE, MAX_TOKENS, CLIP = 8, 12, 0.2
+QUESTION = "How was your day?"  # only one, so that the steps' rewards can be compared
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default=DEFAULT_MODEL, help="the server's base model")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=12)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
@@ -69,10 +70,10 @@ policy, optimizer = adapt(AutoModelForCausalLM.from_pretrained(arguments.model),
 sampling = {"max_tokens": MAX_TOKENS, "ignore_eos": True, "logprobs": 0}
 # With other values, the ratios below would need `logprobs_mode: processed_logprobs`.
 uncut = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+question = [{"role": "user", "content": QUESTION}]
+prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
 for step in range(arguments.steps):
     push("policy", policy)
-    question = [{"role": "user", "content": rows[step % len(rows)]["question"]}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     group = server.generate.remote(
         prompt, "policy", n=GROUP_SIZE, seed=step * GROUP_SIZE, **sampling, **uncut
     ).result()

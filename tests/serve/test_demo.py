@@ -60,8 +60,7 @@ def test_a_policy_gains_reward_from_an_adapter_on_the_same_server(demo):
     printed = demo.run(sys.executable, EXAMPLES / "train_against_reward.py")
     steps = re.findall(r"reward (\S+), ratios within (\S+)", printed)
     rewards, drifts = zip(*(map(float, step) for step in steps), strict=True)
-    print(printed)
-    assert min(rewards[-3:]) > max(rewards[:3]) and max(drifts) < 0.01
+    assert min(rewards[-3:]) > max(rewards[:3]) and max(drifts) < 0.01, printed
 
 
 @pytest.mark.parametrize("production", [False, True])

@@ -26,7 +26,7 @@ def test_no_two_parts_of_bodies_share_a_name_in_the_document():
     assert names["ResponsesBody"] == max(names.values()) == 1
 
 
-@pytest.mark.parametrize("num_examples", [3, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_examples", [8, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.timeout(1800)
 def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, num_examples):
     entry, answered = zoo["rank_3"], set()

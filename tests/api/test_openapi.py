@@ -10,6 +10,8 @@ from loramux.api.body import Body
 from tests.api.checks import answers_like
 from tests.api.server import Server
 
+GENERATING = {"/v1/completions", "/v1/chat/completions", "/generate"}
+
 
 def test_the_document_resolves_every_reference(server):
     response = server.http.get("/openapi.json")
@@ -33,8 +35,10 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, nu
     options = {"adapters": {"sql": entry.adapter}, "max_model_len": 48}
 
     def try_operation(operation, mode):
+        must_answer = operation.path in GENERATING and mode == schemathesis.GenerationMode.POSITIVE
+
         @settings(
-            max_examples=num_examples,
+            max_examples=max(num_examples, 24 * must_answer),  # few of their draws are valid
             derandomize=True,
             database=None,
             deadline=None,
@@ -58,7 +62,7 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, nu
             try_operation(operation, schemathesis.GenerationMode.POSITIVE)
             if operation.body or operation.query:
                 try_operation(operation, schemathesis.GenerationMode.NEGATIVE)
-        assert {"/v1/completions", "/v1/chat/completions", "/generate"} <= answered
+        assert answered >= GENERATING
         server.wait_until_idle()
         prompt = entry.prompts[1]
         assert len(prompt.token_ids) < 40 and answers_like(server.client, "sql", entry)

@@ -1,6 +1,9 @@
 """Tenants and keys that come, change and go while the server runs."""
 
 import json
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -122,6 +125,35 @@ def test_no_route_tells_a_tenant_of_another(shop):
     assert shop.ask(key, "x").is_success
 
 
+def test_every_route_answers_the_same_before_and_after_another_tenant_comes(shop):
+    """Each body is made from the route's schema, so a route that is added later is asked too."""
+    fields = dict.fromkeys(("model", "name", "lora_name", "lora_path"), "hidden")
+    fields |= dict.fromkeys(("prompt", "input", "inputs", "query", "queries"), "hi")
+    fields |= {"tokens": [5], "token_ids": [5], "max_tokens": 1, "documents": ["hi"]}
+    fields |= {"split": [{"adapter": "hidden"}], "parameters": {"adapter_id": "hidden"}}
+    fields |= {"sampling_params": {}}
+    chat = {"messages": [{"role": "user", "content": "hi"}]}
+
+    def ask_all():
+        for path, methods in shop.http.get("/openapi.json").json()["paths"].items():
+            for method, operation in methods.items():
+                content = operation.get("requestBody", {}).get("content", {})
+                known = content.get("application/json", {}).get("schema", {}).get("properties", {})
+                given = fields if known.keys() & {"input", "prompt"} else fields | chat
+                body = {name: given[name] for name in known if name in given}
+                route = f"{method} {re.sub('{.*?}', 'hidden', path)}"
+                reply = shop.call(nosy, route, body or None)
+                assert reply.status_code != 400 or "'hidden'" in reply.text, (route, reply.text)
+                yield route, reply.status_code, re.sub(r'"stalled_s":[\d.]+', "", reply.text)
+
+    nosy = shop.new_tenant("nosy")
+    before, key = list(ask_all()), shop.new_tenant("hidden")
+    shop.add(key, "hidden", 1)
+    shop.split(key, "its split", {"hidden": 1}).raise_for_status()
+    shop.ask(key, "its split").raise_for_status()
+    assert list(ask_all()) == before and len(before) > 50
+
+
 def test_a_tenants_folders_are_its_own(open_shop, tmp_path):
     for number, folder in enumerate(["shared/sql", "private/a/sql", "private/b/only"], 1):
         write_adapter(tmp_path / folder, number)
@@ -221,6 +253,12 @@ def test_a_keys_file_counts_only_once_it_is_whole_and_sound(tmp_path, caplog):
     assert in_force() == ["sk-2"]
     path.write_text("# nobody\n")
     assert in_force() == [] and list(keys.tenants.values()) == ["b"]
+
+
+@pytest.mark.slow
+def test_the_command_line_starts_without_torch():
+    program = "import sys, loramux_serve.cli; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.slow

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+from typing import TYPE_CHECKING
 
 from loramux.adapters.registry.roster import Roster
 from loramux.concurrency.tasks import Tasks
 from loramux.config import Settings
 from loramux.errors import UnavailableError
-from loramux.router.router import Router
+
+if TYPE_CHECKING:  # it imports torch, which would slow every command that reads keys by seconds
+    from loramux.router.router import Router
 
 POLL_S = 0.5
 """A revoked key works for about this long at the other ingresses."""
@@ -17,7 +20,7 @@ _PATIENCE_S = 5.0
 class RosterCopy(Roster):
     """While the router is away the copy stands, which is right: nothing can be changed then."""
 
-    def __init__(self, settings: Settings, router: Router, tasks: Tasks) -> None:
+    def __init__(self, settings: Settings, router: "Router", tasks: Tasks) -> None:
         super().__init__(settings)
         self._router = router
         self._wanted = asyncio.Event()

@@ -140,7 +140,7 @@ def test_a_kill_at_any_step_of_folding_changes_no_sum(tmp_path, monkeypatch):
             except Killed:
                 assert num_steps < 6
         for _ in ("as it was left", "folded again"):
-            assert [usage for _, usage in files.read("", "9")] == [{"t": {"a": (2, 4, 6, 8)}}] * 2
+            assert [[*usage["t"]["a"]] for _, usage in files.read("", "9")] == [[2, 4, 6, 8]] * 2
             files.fold()
         assert not any((tmp_path / f"{num_steps}/usage/journal").iterdir())
 

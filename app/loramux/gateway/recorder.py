@@ -80,7 +80,7 @@ class Recorder:
         # A request that fails has no `usage` in its reply, and so none here.
         if adapter and tokens.prompt and outcome in (OK, CANCELLED):
             day = self._counted.setdefault(ended[:10], {})
-            add_counts(day, record.actor.tenant, adapter, (1, *tokens))
+            add_counts(day, record.actor.tenant, {adapter: (1, *tokens)})
         timings = record.measure(attempts, now)._asdict()
         line = {
             "time": ended,

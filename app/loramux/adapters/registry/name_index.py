@@ -16,6 +16,7 @@ from typing import TypeVar
 from loramux.actor import Actor
 from loramux.adapters.ref import check_name
 from loramux.adapters.registry import history
+from loramux.adapters.store.gc_pause import pausing_gc
 from loramux.adapters.store.manifest import Manifest, Metadata, Split, Target, list_versions
 from loramux.adapters.store.manifest_files import DamagedManifest, manifest_file_name
 from loramux.adapters.store.store import AdapterStore
@@ -125,6 +126,7 @@ class NameIndex:
 
     # Changes. While a router runs, call these through `change`.
 
+    @pausing_gc()
     def load(self) -> None:
         manifests, self._damaged = self.store.manifests.read_all()
         for manifest in manifests:

@@ -13,6 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import orjson
+import xxhash
+
 from loramux.adapters.checksums import Record
 from loramux.adapters.storage import Storage
 from loramux.errors import UnavailableError
@@ -45,10 +48,11 @@ class _Day(Record):
     usage: Table
 
 
-def add_counts(table: Table, tenant: str, adapter: str, counts: Counts) -> None:
-    row = table.setdefault(tenant, {})
-    old = row.get(adapter, (0, 0, 0, 0))
-    row[adapter] = old[0] + counts[0], old[1] + counts[1], old[2] + counts[2], old[3] + counts[3]
+def add_counts(table: Table, tenant: str, by_adapter: dict[str, Counts]) -> None:
+    sums = table.setdefault(tenant, {})
+    for adapter, new in by_adapter.items():
+        old = sums.get(adapter, (0, 0, 0, 0))
+        sums[adapter] = old[0] + new[0], old[1] + new[1], old[2] + new[2], old[3] + new[3]
 
 
 class UsageFiles:
@@ -66,7 +70,8 @@ class UsageFiles:
         found = map(_DAY_FILE.fullmatch, self._storage.file_names("usage/days"))
         for day in sorted({*journal, *(match[1] for match in found if match)}):
             if first_day <= day <= last_day:
-                yield day, self._add_up(day, journal.get(day, [])).usage
+                folded = None if day in journal else self._read_folded(day)
+                yield day, folded or self._add_up(day, journal.get(day, [])).usage
 
     def fold(self) -> None:
         """A day that cannot be folded keeps its entries, and holds no other day up."""
@@ -82,6 +87,13 @@ class UsageFiles:
         if failure:
             raise failure
 
+    def _read_folded(self, day: str) -> Table | None:
+        """None unless its checksum vouches for it. Its counts stay lists, in half the time."""
+        content = self._storage.read([f"usage/days/{day}.json"])[0] or b""
+        fields, _, checksum = content.rpartition(b',"checksum":"')
+        is_sound = checksum == b'%s"}' % xxhash.xxh3_64_hexdigest(fields + b"}").encode()
+        return orjson.loads(content)["usage"] if is_sound else None
+
     def _add_up(self, day: str, names: list[EntryName]) -> _Day:
         # The day is read last, so that it holds any entry that has been deleted meanwhile.
         contents = self._storage.read([name.path for name in names])
@@ -95,9 +107,8 @@ class UsageFiles:
                 continue
             if (entry := _JournalEntry.from_bytes(content)) is None:
                 raise self._damage(name.path)
-            for tenant, row in entry.usage.items():
-                for adapter, counts in row.items():
-                    add_counts(sums.usage, tenant, adapter, counts)
+            for tenant, by_adapter in entry.usage.items():
+                add_counts(sums.usage, tenant, by_adapter)
             sums.through[name.writer] = name.number
         return sums
 

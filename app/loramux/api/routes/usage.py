@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Collection, Iterable, Iterator
 from datetime import date
-from itertools import chain
 from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Query, Response
 from pydantic import BeforeValidator
 
+from loramux.adapters.store.gc_pause import pausing_gc
 from loramux.adapters.store.usage_files import Table, add_counts
 from loramux.api.caller import Call
 from loramux.api.routes.strict import no_body
@@ -72,37 +72,40 @@ def _sum_up(
             if row and not by_adapter:
                 requests, prompt, cached, completion = map(sum, zip(*row.values(), strict=True))
                 row = {"": (requests, prompt, cached, completion)}
-            for adapter, counts in row.items():
-                add_counts(sums, tenant if by_tenant else "", adapter, counts)
+            add_counts(sums, tenant if by_tenant else "", row)
         if "day" in groups:
             yield day, sums
             sums = {}
     yield None, sums
 
 
+@pausing_gc()
 def _write_report(tables: Iterable[tuple[str | None, Table]], groups: Collection[str]) -> bytes:
     """A table at a time, since rows take far more memory as objects than as JSON."""
     by_tenant, by_adapter = "tenant" in groups, "adapter" in groups
-    parts, num_rows = [], 0
+    parts: list[bytes | memoryview] = []
+    num_rows = 0
     for day, table in tables:
-        rows = [
-            {
-                "tenant": tenant if by_tenant else None,
-                "adapter": adapter if by_adapter else None,
-                "day": day,
-                "requests": requests,
-                "prompt_tokens": prompt,
-                "cached_tokens": cached,
-                "completion_tokens": completion,
-            }
-            for tenant in sorted(table)
-            for adapter, (requests, prompt, cached, completion) in sorted(table[tenant].items())
-        ]
+        rows = []
+        for tenant in sorted(table):
+            by_name, shown = table[tenant], tenant if by_tenant else None
+            for adapter in sorted(by_name):
+                requests, prompt, cached, completion = by_name[adapter]
+                row = {
+                    "tenant": shown,
+                    "adapter": adapter if by_adapter else None,
+                    "day": day,
+                    "requests": requests,
+                    "prompt_tokens": prompt,
+                    "cached_tokens": cached,
+                    "completion_tokens": completion,
+                }
+                rows.append(row)
         if (num_rows := num_rows + len(rows)) > limits.MAX_USAGE_ROWS:
             raise TooLargeError(
                 f"The answer has more than {limits.MAX_USAGE_ROWS} rows. Ask for fewer days, or "
                 "group by less"
             )
         if rows:
-            parts += [b",", orjson.dumps(rows)[1:-1]]
-    return b"".join(chain([b'{"object":"list","data":['], parts[1:], [b"]}"]))
+            parts += [b",", memoryview(orjson.dumps(rows))[1:-1]]
+    return b"".join([b'{"object":"list","data":[', *parts[1:], b"]}"])

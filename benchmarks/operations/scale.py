@@ -6,12 +6,13 @@ on every day. Only the current versions have files, since nothing here reads the
 
 import asyncio
 import hashlib
+import os
 import statistics
 import tempfile
 import time
 from datetime import date, timedelta
 
-from benchmarks.operations.stand_in import SETTINGS, serving, start_ray
+from benchmarks.operations.server import SETTINGS, serving
 from benchmarks.router import time_start_up
 from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.store.manifest import Manifest, Revision
@@ -25,6 +26,7 @@ from loramux.models.description import ModelDescription
 
 TENANTS = [f"tenant-{number}" for number in range(1000)]
 NAMES = [f"adapter-{number}" for number in range(10)]
+NUM_REPEATS = 5
 MONTH = "/v1/usage?start=2025-03-01&end=2025-03-31"
 QUESTIONS = {
     "All tenants": "/v1/tenants",
@@ -32,6 +34,7 @@ QUESTIONS = {
     "A name's history": "/v1/adapters/adapter-3?tenant=tenant-7",
     "A month, of one tenant": f"{MONTH}&tenant=tenant-7",
     "A month, by tenant": f"{MONTH}&group_by=tenant",
+    "A month, by tenant and adapter": f"{MONTH}&group_by=tenant,adapter",
     "A month, by tenant, adapter and day": MONTH,
 }
 
@@ -57,24 +60,35 @@ def fill(store: AdapterStore) -> None:
     for number in range(365):
         day = date(2025, 1, 1) + timedelta(days=number)
         store.usage.write(EntryName(day.isoformat(), "earlier", number), usage)
-        store.usage.fold()
+    store.usage.fold()
+
+
+def measure(state_dir: str, label: str, questions: dict[str, str]) -> None:
+    """CPU time is that of all the server's processes, and depends less on what else is running."""
+    started_at = time.monotonic()
+    with serving(state_dir) as server:
+        print(
+            f"`loramux serve` on {label}: ready in {time.monotonic() - started_at:.0f} s, with "
+            f"{server.count_cpu_s():.0f} s of CPU, at a load average of {os.getloadavg()[0]:.1f}"
+        )
+        for question, path in questions.items():
+            cpu_before_s = server.count_cpu_s()
+            replies = [server.http.get(path).raise_for_status() for _ in range(NUM_REPEATS)]
+            cpu_s = (server.count_cpu_s() - cpu_before_s) / NUM_REPEATS
+            seconds = statistics.median(each.elapsed.total_seconds() for each in replies)
+            size = f"{len(replies[0].content):,} bytes"
+            print(f"{question}: {seconds:.2f} s, with {cpu_s:.2f} s of CPU, for {size}", flush=True)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as state_dir:
+        measure(state_dir, "an empty store", {})
         settings = Settings.parse({**SETTINGS, "state_dir": state_dir})
         description = ModelDescription.load(settings.model)
         fill(open_store(settings, description, durable=False))
         start_up_s = asyncio.run(time_start_up(settings, description))
-        print(f"The router reads the store in {start_up_s:.1f} s", flush=True)
-        with start_ray():
-            started_at = time.monotonic()
-            with serving(state_dir) as http:
-                print(f"Serve has the whole server ready in {time.monotonic() - started_at:.0f} s")
-                for label, path in QUESTIONS.items():
-                    replies = [http.get(path).raise_for_status() for _ in range(5)]
-                    seconds = statistics.median(each.elapsed.total_seconds() for each in replies)
-                    print(f"{label}: {seconds:.2f} s for {len(replies[0].content):,} bytes")
+        print(f"The router reads the full store in {start_up_s:.1f} s", flush=True)
+        measure(state_dir, "the full store", QUESTIONS)
 
 
 if __name__ == "__main__":

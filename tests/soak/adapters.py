@@ -6,7 +6,7 @@ import json
 import numpy as np
 from safetensors.numpy import save
 
-NUM_LAYERS, VOCAB_SIZE = 3, 300
+NUM_LAYERS, VOCAB_SIZE, NUM_LABELS = 3, 300, 3
 _SHAPES = {  # outputs, inputs
     "self_attn.q_proj": (128, 128),
     "self_attn.k_proj": (32, 128),
@@ -19,8 +19,11 @@ _SHAPES = {  # outputs, inputs
 
 
 def make_files(number):
-    """PEFT's two files, by name. The rank, the targets, rsLoRA and DoRA all vary."""
-    rng = np.random.default_rng(number)
+    """PEFT's two files, by name. The rank, the targets, rsLoRA and DoRA all vary.
+
+    A negative number makes a classifier.
+    """
+    rng = np.random.default_rng(abs(number))
     lora_rank = int(rng.choice([1, 3, 8, 16, 24]))
     targets = rng.choice(list(_SHAPES), rng.integers(2, len(_SHAPES) + 1), replace=False).tolist()
     use_rslora, use_dora = rng.random() < 0.2, rng.random() < 0.1
@@ -35,9 +38,11 @@ def make_files(number):
             tensors[f"{path}.lora_B.weight"] = rng.normal(0, deviation, (outputs, lora_rank))
             if use_dora:
                 tensors[f"{path}.lora_magnitude_vector"] = rng.uniform(0.7, 1.3, outputs)
+    if number < 0:
+        tensors["base_model.model.score.weight"] = rng.normal(0, 0.1, (NUM_LABELS, 128))
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if number < 0 else "CAUSAL_LM",
         "r": lora_rank,
         "lora_alpha": 16,
         "target_modules": [target.partition(".")[2] for target in targets],

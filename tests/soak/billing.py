@@ -1,4 +1,4 @@
-"""Holds the server's usage to what the clients saw, name by name."""
+"""Holds the server's usage to what the clients saw, for each tenant and adapter."""
 
 import time
 from collections import Counter
@@ -11,27 +11,32 @@ MOST_LOST_S = 5.0
 
 class Billing:
     def __init__(self):
-        self._answered = []  # when, the name, and the tokens
+        self._answered = []  # when, the account, and the tokens
         self._most = Counter()
 
-    def note(self, body, was_answered):
-        """For every request but those that were told of an error. One cut short may count."""
-        name, num_tokens = body["model"] or "base", len(body["prompt"]) + body["max_tokens"]
-        self._most[name] += num_tokens
-        if was_answered:
-            self._answered.append((time.monotonic(), name, num_tokens))
+    def note_answered(self, account, num_tokens):
+        """An account is a tenant and an adapter."""
+        self._most[account] += num_tokens
+        self._answered.append((time.monotonic(), account, num_tokens))
+
+    def note_cut_short(self, account, most_tokens):
+        """It may count, unlike a request that was told of an error."""
+        self._most[account] += most_tokens
 
     def judge(self, read_usage, losses, tally):
         """`losses` are the spans of time whose answers a killed ingress may have taken along."""
         least = Counter()
-        for at, name, num_tokens in self._answered:
+        for at, account, num_tokens in self._answered:
             if not any(start <= at <= end for start, end in losses):
-                least[name] += num_tokens
+                least[account] += num_tokens
 
         def count():
             rows = read_usage()
             return Counter(
-                {e["adapter"]: e["prompt_tokens"] + e["completion_tokens"] for e in rows}
+                {
+                    (e["tenant"], e["adapter"]): e["prompt_tokens"] + e["completion_tokens"]
+                    for e in rows
+                }
             )
 
         try:  # the other ingress stores its last second
@@ -44,5 +49,7 @@ class Billing:
             "least": least.total(),
             "counted": counted.total(),
             "most": self._most.total(),
-            "names_with_no_leeway": sum(least[name] == most for name, most in self._most.items()),
+            "accounts_with_no_leeway": sum(
+                least[account] == most for account, most in self._most.items()
+            ),
         }

@@ -21,12 +21,12 @@ class Checker:
         self._most_pending = 2 * num_processes
         self._tally, self._pending, self._next_at = tally, set(), 0.0
 
-    def offer(self, answer, label, disturbed):
+    def offer(self, answer, label, route, disturbed):
         """An answer that a fault may have `disturbed` is always checked, and others in passing."""
         is_due = time.monotonic() >= self._next_at and len(self._pending) < self._most_pending
         if disturbed or is_due:
             self._next_at = time.monotonic() + self._interval_s
-            self._pending.add(task := asyncio.create_task(self._check(answer, label)))
+            self._pending.add(task := asyncio.create_task(self._check(answer, label, route)))
             task.add_done_callback(self._pending.remove)
 
     async def finish(self):
@@ -37,14 +37,14 @@ class Checker:
             task.cancel()
         self._processes.shutdown(cancel_futures=True)
 
-    async def _check(self, answer, label):
+    async def _check(self, answer, label, route):
         try:
             fault, error = await asyncio.wrap_future(self._processes.submit(_check, answer))
         except Exception as failure:
             self._tally.fail("answers", f"{label} could not be checked: {failure!r}")
             return
-        self._tally.counts.update(checked_answers=1, checked_tokens=len(answer.token_ids))
-        self._tally.keep_largest("largest_logprob_error", error)
+        self._tally.counts.update({f"checked {route}": 1, "checked_tokens": answer.num_tokens})
+        self._tally.keep_largest("largest_error", error)
         if fault:
             self._tally.fail("answers", f"{label}: {fault}")
 
@@ -61,4 +61,4 @@ def _start(base):
 
 
 def _check(answer):
-    return _reference.check(answer)
+    return answer.check(_reference)

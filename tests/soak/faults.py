@@ -1,6 +1,8 @@
-"""Kills the server's processes and fills its disk, and remembers when."""
+"""Kills the server's processes, fills its disk, pauses it, puts it to sleep, and notes when."""
 
 import asyncio
+import contextlib
+import itertools
 import math
 import re
 import time
@@ -20,6 +22,14 @@ VICTIMS = {
     "router": ("loramux:Router", "Router"),
     "ingress": ("loramux:Ingress", "Ingress"),
 }
+# What its clients may feel, the route that begins it, the one that tells of it, and its end.
+STANDBYS = [
+    ("sleep", "/sleep?level=1", "/is_sleeping", "/wake_up"),
+    ("abort", "/pause?mode=abort", "/is_paused", "/resume"),
+    ("pause", "/pause?mode=keep", "/is_paused", "/resume"),
+    ("sleep", "/sleep?level=0", "/is_sleeping", "/wake_up"),
+    ("pause", "/pause?mode=wait", "/is_paused", "/resume"),
+]
 
 
 class Faults:
@@ -29,15 +39,16 @@ class Faults:
         self.behind_haproxy = "RAY_SERVE_ENABLE_HA_PROXY" in cluster.env
         self._cluster, self._disk, self._rng, self._tally = cluster, disk, rng, tally
         self._felt_until = defaultdict(lambda: -math.inf)
-        self._killed_at = self._filled_at = -math.inf
+        self._disturbed_at = self._filled_at = -math.inf
+        self._standbys = itertools.cycle(STANDBYS)
         self.usage_losses = []
 
     def felt_since(self, kind, moment):
         """Whether a fault of this kind, or the recovery from it, has lasted past `moment`."""
         return self._felt_until[kind] >= moment
 
-    def killed_since(self, moment):
-        return self._killed_at >= moment
+    def disturbed_since(self, moment):
+        return self._disturbed_at >= moment
 
     async def kill_for(self, seconds):
         """First one process of every kind, however long that takes, and then any one or two."""
@@ -48,15 +59,47 @@ class Faults:
             await asyncio.sleep(self._rng.uniform(2, 8))
             if self._rng.random() < 0.3:
                 await self._fill_disk()
-            is_whole = await self._kill(self._rng.sample(list(VICTIMS), self._rng.randint(1, 2)))
+            async with (
+                self._standing_by() if self._rng.random() < 0.4 else contextlib.nullcontext()
+            ):
+                is_whole = await self._kill(
+                    self._rng.sample(list(VICTIMS), self._rng.randint(1, 2))
+                )
 
     async def spare_for(self, seconds):
         """Every process lives on, so that a leak can show."""
         ends_at = time.monotonic() + seconds
-        while ends_at - time.monotonic() > 40:
-            await asyncio.sleep(30)
-            await self._fill_disk()
-        await asyncio.sleep(ends_at - time.monotonic())
+        await asyncio.sleep(ROUTING_LAG_S)
+        for number in itertools.count():
+            async with self._standing_by():
+                await asyncio.sleep(1)
+            if ends_at - time.monotonic() < 25:
+                break
+            await asyncio.sleep(15)
+            if number % 2:
+                await self._fill_disk()
+        await asyncio.sleep(max(2, ends_at - time.monotonic()))
+
+    @contextlib.asynccontextmanager
+    async def _standing_by(self):
+        """The state must outlast whatever is killed in the block."""
+
+        async def call(method, route):
+            request = self._cluster.http.request
+            reply = await asyncio.to_thread(request, method, route, timeout=self.hung_after_s)
+            assert reply.is_success, f"{route}: {reply.text}"
+            return reply.json()
+
+        kind, begin, tell, end = next(self._standbys)
+        self._tally.say(f"POST {begin}")
+        self._tally.counts[f"{kind}s"] += 1
+        self._felt_until[kind], self._disturbed_at = math.inf, time.monotonic()
+        await call("POST", begin)
+        yield
+        if not all((await call("GET", tell)).values()):
+            self._tally.fail("errors", f"{begin} ended by itself")
+        await call("POST", end)
+        self._felt_until[kind] = time.monotonic()
 
     async def _fill_disk(self):
         """For a few seconds, and on a slow machine until some write has met it."""
@@ -85,7 +128,7 @@ class Faults:
             victim = processes[-1] if kind == "ingress" else self._rng.choice(processes)
             self._tally.say(f"Killing the {kind} with process id {victim.pid}")
             self._tally.counts[f"killed_{kind}"] += 1
-            self._killed_at = now = time.monotonic()
+            self._disturbed_at = now = time.monotonic()
             self._felt_until[kind] = now + ROUTING_LAG_S if kind == "ingress" else math.inf
             if kind == "ingress":
                 stored_at = self._filled_at if self.felt_since("disk", now - MOST_LOST_S) else now

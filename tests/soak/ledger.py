@@ -1,4 +1,4 @@
-"""Which versions each name may have pointed to, and until when, as its clients can tell."""
+"""Which versions, or sides, each name may have pointed to, and until when, as clients can tell."""
 
 import math
 import time
@@ -25,7 +25,8 @@ class Ledger:
         return files, version
 
     def history(self, name):
-        return set(self._possible_until[name])
+        """In the order in which each first came."""
+        return list(self._possible_until[name])
 
     def current(self, name):
         return {each for each, until in self._possible_until[name].items() if until == math.inf}

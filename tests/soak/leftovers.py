@@ -3,14 +3,17 @@
 import contextlib
 
 from tests.api.server import wait_for
+from tests.soak.catalogue import TENANTS
 from tests.soak.faults import NUM_REPLICAS
 
 
 def check_pages(cluster, tally):
     """A page must be free, or hold a prefix that anybody may evict."""
-    for adapter in cluster.http.get("/v1/adapters?limit=1000").json()["data"]:
-        if adapter["version"]:
-            cluster.http.delete(f"/v1/adapters/{adapter['name']}").raise_for_status()
+    for query in ({}, *({"tenant": tenant} for tenant in TENANTS)):
+        rows = cluster.http.get("/v1/adapters", params=query | {"limit": 1000}).json()["data"]
+        stored = [row for row in rows if row["split"]] + [row for row in rows if row["version"]]
+        for row in stored:
+            cluster.http.delete(f"/v1/adapters/{row['name']}", params=query).raise_for_status()
 
     def count_held():
         status = cluster.http.get("/v1/status").json()

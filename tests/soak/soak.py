@@ -1,4 +1,4 @@
-"""One soak from start to end: kills in its first half, and only a full disk in its second."""
+"""One soak from start to end: kills in its first half, and none in its second."""
 
 import asyncio
 import os
@@ -12,14 +12,17 @@ import aiohttp
 
 from tests.serve.cluster import Cluster
 from tests.soak import leftovers
+from tests.soak.base import build_quantized_base
+from tests.soak.catalogue import ADMIN, ADMIN_KEY, Catalogue
+from tests.soak.changes import Changes
 from tests.soak.checker import Checker
+from tests.soak.client import Client
 from tests.soak.disk import choose_disk
 from tests.soak.faults import NUM_INGRESSES, NUM_REPLICAS, VICTIMS, Faults
 from tests.soak.ledger import Ledger
 from tests.soak.tally import Tally
-from tests.soak.traffic import Traffic, write_catalogue
+from tests.soak.traffic import Traffic
 from tests.soak.watch import Watch
-from tests.zoo import build_base
 
 NUM_CLIENTS, NUM_TRAINERS = 32, 2
 WARM_UP_S = 2.0
@@ -35,12 +38,21 @@ SETTINGS = {
     "ingress_replicas": NUM_INGRESSES,
     "max_sequences": 16,
     "max_batch_tokens": 128,
+    "speculation": "always",
+    "keep_versions": 3,
+    "tenants": {ADMIN: {"keys": [ADMIN_KEY], "admin": True}},
 }
 MUST_HAPPEN = (
-    *("checked_answers", "swaps", "removals", "disconnects", "failovers", "503_full_disk"),
-    *("adapter_evictions", *(f"killed_{kind}" for kind in VICTIMS)),
+    *("checked /v1/completions", "swaps", "removals", "disconnects", "failovers", "503_full_disk"),
+    *("adapter_evictions", "draft_tokens", "sleeps", *(f"killed_{kind}" for kind in VICTIMS)),
 )
-MUST_HAPPEN_IN_MINUTES = ("cached_prompt_tokens", "preemptions", "rollbacks")
+MUST_HAPPEN_IN_MINUTES = (
+    *("cached_prompt_tokens", "preemptions", "accepted_draft_tokens", "aborts", "pauses"),
+    *("rollbacks", "splits", "revoked_keys_refused"),
+    *("answers_by_version", "answers_by_splits", "answers_by_private_adapters"),
+    *("checked /v1/responses", "checked /v1/messages", "checked /v1/embeddings"),
+    "checked /classify",
+)
 
 
 class Soak:
@@ -72,8 +84,9 @@ class Soak:
 
     def _start_server(self):
         cluster, num_shards = self._cluster, self._tensor_parallel
-        self._base = build_base("llama", cluster.home / "base")
-        self._originals = write_catalogue(cluster.home / "adapters", self._ledger)
+        self._base = build_quantized_base(cluster.home)
+        self._catalogue = Catalogue(cluster.home / "adapters", self._ledger)
+        cluster.http.headers["authorization"] = f"Bearer {ADMIN_KEY}"
         # Old versions pile up for as long as the router keeps being killed.
         self._disk = choose_disk(cluster.home / "state", size_mib=96 + int(self._seconds / 2))
         if self._device != "cpu":
@@ -84,10 +97,10 @@ class Soak:
         started_at = time.monotonic()
         cluster.serve(
             ["setsid", *self._disk.launcher],  # Ctrl-C is for the soak, which then ends the server
-            model=str(self._base),
+            model=str(self._base.served),
+            medusa=str(self._base.heads),
             adapter_dirs=[str(cluster.home / "adapters")],
             state_dir=str(self._disk.folder),
-            keep_versions=2,
             device=self._device,
             tensor_parallel=num_shards,
             pool_bytes=POOL_BYTES // num_shards,
@@ -97,33 +110,38 @@ class Soak:
         cluster.wait_for_replicas(NUM_REPLICAS)
         # A request may have to wait for a restart, which on a busy machine is slow.
         self._tally.figures["hung_after_s"] = max(60, round(3 * (time.monotonic() - started_at)))
+        self._catalogue.register(cluster.http)
 
     async def _mistreat(self):
         cluster, tally, rng = self._cluster, self._tally, random.Random(self._seed)
         faults = Faults(cluster, self._disk, tally.figures["hung_after_s"], rng, tally)
-        checker, watch = Checker(self._base, tally), Watch(cluster)
+        checker, watch = Checker(self._base.twin, tally), Watch(cluster)
         http = aiohttp.ClientSession(cluster.url, timeout=aiohttp.ClientTimeout())
-        traffic = Traffic(http, self._originals, self._ledger, faults, checker, self._seed, tally)
+        parts = Client(http, faults, tally), self._catalogue, self._ledger, faults
+        traffic = Traffic(*parts, checker, self._seed, tally)
+        changes, stopped = Changes(*parts, self._seed, tally), asyncio.Event()
 
-        async def watch_until_stopped():
-            while not traffic.stopped:
-                await asyncio.gather(asyncio.to_thread(watch.sample), asyncio.sleep(1))
+        async def sample():
+            await asyncio.gather(asyncio.to_thread(watch.sample), asyncio.sleep(1))
 
+        async def repeat(action):
+            while not stopped.is_set():
+                await action()
+
+        actions = [sample, changes.move_split, changes.rotate_key]
+        actions += [traffic.ask] * NUM_CLIENTS + [changes.change_name] * NUM_TRAINERS
         started_at, calm_from = time.monotonic(), None
         try:
             async with http, asyncio.TaskGroup() as tasks:
-                tasks.create_task(watch_until_stopped())
-                for _ in range(NUM_CLIENTS):
-                    tasks.create_task(traffic.generate_until_stopped())
-                for _ in range(NUM_TRAINERS):
-                    tasks.create_task(traffic.change_until_stopped())
+                for action in actions:
+                    tasks.create_task(repeat(action))
                 tally.say("The traffic has begun")
                 await asyncio.sleep(WARM_UP_S)
                 await faults.kill_for(self._seconds / 2 - WARM_UP_S)
                 tally.say("No more kills")
                 calm_from = time.monotonic()
                 await faults.spare_for(self._seconds / 2)
-                traffic.stopped = True
+                stopped.set()
             tally.say("The traffic has ended")
             traffic.billing.judge(self._read_usage, faults.usage_losses, tally)
             await checker.finish()
@@ -137,7 +155,7 @@ class Soak:
                 watch.judge(second_quarter, (watch.sampled_at - quarter_s, watch.sampled_at), tally)
 
     def _read_usage(self):
-        return self._cluster.http.get("/v1/usage?group_by=adapter").json()["data"]
+        return self._cluster.http.get("/v1/usage?group_by=tenant,adapter").json()["data"]
 
     def _check_coverage(self):
         expected = [*MUST_HAPPEN, *(MUST_HAPPEN_IN_MINUTES if self._seconds >= 120 else ())]

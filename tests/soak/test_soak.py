@@ -13,7 +13,7 @@ import pytest
 from tests.serve.cluster import ROOT
 from tests.soak import billing
 from tests.soak.ledger import Ledger
-from tests.soak.reference import TOLERANCE, Answer, Reference, draw
+from tests.soak.reference import TOLERANCE, Answer, ChatAnswer, PooledAnswer, Reference, draw
 from tests.soak.tally import Tally
 from tests.soak.watch import Watch
 from tests.zoo import cached_zoo
@@ -33,24 +33,40 @@ def test_a_short_soak_passes():
             soak.wait()
 
 
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(cached_zoo().base("llama"))
+
+
 @pytest.mark.parametrize("temperature", [0, 1.5])
-def test_the_reference_notices_another_version_token_seed_or_logprob(temperature):
-    reference = Reference(cached_zoo().base("llama"))
+def test_the_reference_notices_another_version_token_seed_or_logprob(reference, temperature):
     prompt, token_ids, logprobs = [40, 7, 8, 9], [], []
-    for position in range(len(prompt), 16):
-        logits = reference.logits(1, prompt + token_ids)[-1:]
-        token_ids.append(int(draw(logits, temperature, 5, position)))
-        logprobs.append(float(logits.log_softmax(1)[0, token_ids[-1]]))
+    with reference.tuned(1) as run:
+        for position in range(len(prompt), 16):
+            logits = run(prompt + token_ids).logits[0, -1:]
+            token_ids.append(int(draw(logits, temperature, 5, position)))
+            logprobs.append(float(logits.log_softmax(1)[0, token_ids[-1]]))
 
     def find_fault(**changes):
         answer = Answer(1, prompt, temperature, 5, token_ids, logprobs=[])
-        return reference.check(dataclasses.replace(answer, **changes))[0]
+        return dataclasses.replace(answer, **changes).check(reference)[0]
 
     assert find_fault(logprobs=logprobs) is None
     assert find_fault(adapter_number=2) and find_fault(adapter_number=None)
     assert "token 11" in find_fault(token_ids=[*token_ids[:-1], token_ids[-1] ^ 1])
     assert "logprob" in find_fault(logprobs=[logprobs[0] + 2 * TOLERANCE, *logprobs[1:]])
     assert bool(find_fault(seed=6)) == bool(temperature)
+
+
+def test_the_reference_notices_another_text_vector_or_verdict(reference):
+    chat = ChatAnswer(1, "the sea", 0, 0, max_tokens=0, text="", usage=(20, 0))
+    assert chat.check(reference)[0] is None
+    assert dataclasses.replace(chat, max_tokens=2, usage=(20, 2)).check(reference)[0]
+    with reference.tuned(-1) as run:
+        logits = run([40, 7]).logits[0].tolist()
+    verdicts = [PooledAnswer(number, [40, 7], None, logits).check(reference) for number in (-1, -2)]
+    assert [bool(fault) for fault, _ in verdicts] == [False, True]
+    assert PooledAnswer(1, [40, 7], "mean", [128**-0.5] * 128).check(reference)[0]
 
 
 @pytest.mark.parametrize(
@@ -60,9 +76,9 @@ def test_the_reference_notices_another_version_token_seed_or_logprob(temperature
 def test_usage_may_be_neither_too_high_nor_too_low(monkeypatch, counted, losses, passes):
     monkeypatch.setattr(billing, "MOST_LOST_S", 0)
     bill, tally = billing.Billing(), Tally()
-    for was_answered in (True, False):
-        bill.note({"model": "sql", "prompt": [1, 2], "max_tokens": 3}, was_answered)
-    rows = [{"adapter": "sql", "prompt_tokens": counted, "completion_tokens": 0}]
+    bill.note_answered(("acme", "sql"), 5)
+    bill.note_cut_short(("acme", "sql"), 5)
+    rows = [{"tenant": "acme", "adapter": "sql", "prompt_tokens": counted, "completion_tokens": 0}]
     bill.judge(lambda: rows, losses, tally)
     assert (not tally.failures["usage"]) == passes
 

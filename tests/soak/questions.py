@@ -4,6 +4,9 @@
 model. `list_heads` gives the parts that name the version, and `count_usage` is for a whole reply.
 """
 
+import itertools
+import json
+
 from tests.soak.adapters import VOCAB_SIZE
 from tests.soak.reference import Answer, ChatAnswer, PooledAnswer
 
@@ -62,6 +65,60 @@ class CompletionQuestion:
         logprobs = [each for choice in scored for each in choice["logprobs"]["token_logprobs"]]
         sampling = body["temperature"], body["seed"]
         return Answer(adapter_number, body["prompt"], *sampling, token_ids, logprobs)
+
+
+class GrammarQuestion:
+    """A chat under a schema or with a forced call. Either allows only a few texts."""
+
+    route = "/v1/chat/completions"
+
+    def __init__(self, rng, stems, user):
+        # Hundreds of schemas, so that the caches of grammars turn over.
+        options = {key: sorted(rng.sample("BCDFG", rng.randint(2, 3))) for key in "XY"}
+        schema = {
+            "type": "object",
+            "properties": {key: {"enum": values} for key, values in options.items()},
+            "required": list(options),
+            "additionalProperties": False,
+        }
+        self.objects = [{"X": x, "Y": y} for x, y in itertools.product(*options.values())]
+        self.body = _draw_sampling(rng) | {
+            "messages": [{"role": "user", "content": rng.choice(_WORDS)}],
+            "max_tokens": 64,
+            "return_token_ids": True,
+            "user": user,
+        }
+        if self.body["stream"]:
+            self.body["stream_options"] = {"include_usage": True}
+        if rng.random() < 0.5:
+            described = {"name": "x", "schema": schema}
+            self.body["response_format"] = {"type": "json_schema", "json_schema": described}
+        else:
+            tool = {"type": "function", "function": {"name": "F", "parameters": schema}}
+            self.body |= {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+        self.most_tokens = 512
+
+    def list_heads(self, reply):
+        return reply.bodies
+
+    def count_usage(self, reply):
+        return reply.bodies[-1]["usage"]["total_tokens"]
+
+    def read(self, reply, adapter_number, may_be_aborted):
+        choices = [each for body in reply.bodies for each in body["choices"]]
+        if not (token_ids := [token_id for each in choices for token_id in each["token_ids"]]):
+            return None
+        prompt, is_call = reply.bodies[0]["prompt_token_ids"], "tools" in self.body
+        texts = [[{"name": "F", "arguments": e}] if is_call else e for e in self.objects]
+        language = tuple(map(json.dumps, texts))
+        if reply.status == 200 and not (may_be_aborted and choices[-1]["finish_reason"] == "abort"):
+            assert self.count_usage(reply) == len(prompt) + len(token_ids), "its usage"
+            parts = [each.get("message") or each["delta"] for each in choices]
+            calls = [call["function"] for part in parts for call in part.get("tool_calls", [])]
+            pieces = [e["arguments"] for e in calls] if is_call else [e["content"] for e in parts]
+            assert (text := "".join(pieces)) in map(json.dumps, self.objects), f"it is {text!r}"
+        sampling = self.body["temperature"], self.body["seed"]
+        return Answer(adapter_number, prompt, *sampling, token_ids, [], language)
 
 
 class _ChatQuestion:

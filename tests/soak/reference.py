@@ -31,6 +31,8 @@ class Answer:
     token_ids: list[int]
     logprobs: list[float]
     """Empty if none were asked for."""
+    language: tuple[str, ...] = ()
+    """Every text that its grammar allows. Where two of them part, no token has two letters."""
 
     @property
     def num_tokens(self):
@@ -44,12 +46,29 @@ class Answer:
         if self.logprobs:
             error = _measure_error(logits.log_softmax(1)[rows, token_ids], self.logprobs)
 
+        if self.language and (fault := self._mask(logits, reference.tokenizer)):
+            return fault, error
         logits[rows, token_ids] += TOLERANCE
         drawn = draw(logits, self.temperature, self.seed, len(self.prompt))
         if wrong := (drawn != token_ids).nonzero().flatten().tolist():
             place = wrong[0]
             return f"token {place} is {self.token_ids[place]}, not {int(drawn[place])}", error
         return (None if error <= TOLERANCE else f"a logprob is off by {error:.4f}"), error
+
+    def _mask(self, logits, tokenizer):
+        """Without llguidance. A stretch that leaves no choice may be split into any tokens."""
+        text = ""
+        for row, token_id in zip(logits, self.token_ids, strict=True):
+            rests = [each.removeprefix(text) for each in self.language if each.startswith(text)]
+            piece, letters = tokenizer.decode([token_id]), {rest[:1] for rest in rests}
+            if not any(rest.startswith(piece) for rest in rests):
+                return f"the grammar rules out {piece!r} after {text!r}"
+            allowed = (
+                tokenizer.convert_tokens_to_ids([*letters]) if len(letters) > 1 else [token_id]
+            )
+            row[~torch.isin(torch.arange(len(row)), torch.tensor(allowed))] = -torch.inf
+            text += piece
+        return None
 
 
 @dataclass(frozen=True)

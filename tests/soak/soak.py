@@ -51,7 +51,7 @@ MUST_HAPPEN_IN_MINUTES = (
     *("rollbacks", "splits", "revoked_keys_refused"),
     *("answers_by_version", "answers_by_splits", "answers_by_private_adapters"),
     *("checked /v1/responses", "checked /v1/messages", "checked /v1/embeddings"),
-    "checked /classify",
+    *("checked /classify", "checked /v1/chat/completions"),
 )
 
 

@@ -58,6 +58,15 @@ def test_the_reference_notices_another_version_token_seed_or_logprob(reference, 
     assert bool(find_fault(seed=6)) == bool(temperature)
 
 
+def test_the_reference_notices_a_token_that_a_grammar_rules_out_or_that_loses(reference):
+    def find_fault(text):
+        token_ids = reference.tokenizer.encode(text)
+        return Answer(1, [40, 7], 0, 0, token_ids, [], ('"the B"', '"the C"')).check(reference)[0]
+
+    assert sorted(bool(find_fault(f'"the {letter}"')) for letter in "BC") == [False, True]
+    assert "rules out" in find_fault('"the D"')
+
+
 def test_the_reference_notices_another_text_vector_or_verdict(reference):
     chat = ChatAnswer(1, "the sea", 0, 0, max_tokens=0, text="", usage=(20, 0))
     assert chat.check(reference)[0] is None

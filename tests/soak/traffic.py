@@ -12,7 +12,8 @@ from tests.soak.ledger import ABSENT
 
 NUM_USERS = 20
 _KINDS = {
-    questions.CompletionQuestion: 7,
+    questions.CompletionQuestion: 6,
+    questions.GrammarQuestion: 1,
     questions.ResponsesQuestion: 1,
     questions.MessagesQuestion: 1,
     questions.EmbeddingQuestion: 1,

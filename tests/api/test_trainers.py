@@ -42,20 +42,36 @@ def test_skyrls_sampling_parameters_are_taken_and_unknown_ones_are_named(server)
     assert refusal.status_code == 400 and "bad_words" in refusal.text
 
 
+def test_prime_rls_sampling_parameters_change_nothing(server):
+    sampling = {"seed": 1, "max_tokens": 4, "logprobs": 1, "top_k": -1, "min_p": 0.0}
+    extras = {"return_token_ids": True, "routed_experts_prompt_start": 30}
+    plain, reply = (generate(server, **sampling, **each).json() for each in ({}, extras))
+    assert reply["choices"][0]["token_ids"] == plain["choices"][0]["token_ids"]
+    assert server.http.post("/finish_session", params={"session_id": "rollout-1"}).is_success
+
+
 def test_whole_weights_are_refused_with_the_way_that_works(server):
     for refusal in (server.http.get("/get_world_size"), server.http.post("/update_weights")):
         assert refusal.status_code == 400 and "/v1/load_lora_adapter" in refusal.text
 
 
-def test_with_replace_on_load_a_name_can_be_loaded_again(zoo, tmp_path):
-    settings = {"replace_on_load": True, "allowed_sources": [str(zoo.folder)]}
+@pytest.mark.parametrize(
+    ("replace_on_load", "paths"),
+    [
+        (True, ["/v1/load_lora_adapter", "/load_lora_adapter?weight_version=7"]),
+        (False, ["/skyrl/v1/load_lora_adapter"] * 2),
+    ],
+)
+def test_a_trainer_loads_one_name_again_and_again(zoo, tmp_path, replace_on_load, paths):
+    settings = {"replace_on_load": replace_on_load, "allowed_sources": [str(zoo.folder)]}
+    name = "Qwen/Qwen3-0.6B"  # prime-rl gives its adapter the name of the base's repository
     with Server(zoo.base("llama"), tmp_path, EchoEngine, **settings) as server:
         versions = []
-        for prefix, entry in {"/v1": zoo["rank_3"], "": zoo.matching("llama")[0]}.items():
-            body = {"lora_name": "policy", "lora_path": str(entry.adapter)}
+        for path, entry in zip(paths, [zoo["rank_3"], zoo.matching("llama")[0]], strict=True):
+            body = {"lora_name": name, "lora_path": str(entry.adapter)}
             for _ in range(2):
-                assert server.http.post(f"{prefix}/load_lora_adapter", json=body).is_success
-            versions.append(complete(server.client, "policy", PROMPT).adapter_version)
+                assert server.http.post(path, json=body).is_success
+            versions.append(complete(server.client, name, PROMPT).adapter_version)
         assert versions[0] != versions[1]
 
 

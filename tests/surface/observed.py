@@ -133,6 +133,8 @@ def responses(server, entry, admin_key, user_key):
             yield from call(f"POST {prefix}/load_lora_adapter", load)
         for _ in ("a success", "a failure"):
             yield from call(f"POST {prefix}/unload_lora_adapter", {"lora_name": "other"})
+    yield from call("POST /skyrl/v1/load_lora_adapter", {"lora_name": "sky", "lora_path": source})
+    yield from call("POST /finish_session")
     for path in ["/", "/health", "/metrics", "/v1/status", "/v1/models", "/v1/models/{model}"]:
         yield from call(f"GET {path}")
     yield from call("GET /v1/status/summary")

@@ -28,7 +28,9 @@ routes = APIRouter()
 class TokenSampling(SequenceFields):
     logprobs: int | None = None
 
-    # Taken and not used: the reply has no text, and always all of its choices.
+    # Taken and not used: the reply has token ids and all of its choices, and no text or experts.
+    return_token_ids: bool = True
+    routed_experts_prompt_start: int = 0
     detokenize: bool = True
     spaces_between_special_tokens: bool = True
     output_kind: int = 0

@@ -60,6 +60,12 @@ async def show_server_info(
     }
 
 
+@routes.post("/finish_session", dependencies=no_body("session_id"))
+async def finish_session(call: Call, session_id: str = "") -> dict[str, str]:
+    """Trainers end each rollout's session at their router. We keep none, so nothing is freed."""
+    return {"status": "finished"}
+
+
 async def _refuse_whole_weights(call: Call) -> NoReturn:
     call.require_admin()
     raise RequestError(

@@ -5,6 +5,8 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers reports to the hub
+
 if not HAS_GPU:
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"

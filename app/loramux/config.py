@@ -131,6 +131,9 @@ class EngineSettings(BaseModel):
     max_batch_tokens: PositiveInt = Field(2048, description="Most tokens in one step")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts that begin alike")
     cuda_graphs: bool = Field(True, description="Replay steps as CUDA graphs on a GPU")
+    deterministic: bool = Field(
+        False, description="A request's tokens and logprobs have the same bits in any batch"
+    )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
         "raw_logprobs", description="The model's own, or those of the distribution that was sampled"
     )

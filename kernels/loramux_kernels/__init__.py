@@ -11,7 +11,7 @@ import torch
 from loramux_kernels.interface import Kernels
 
 
-def select_kernels(device: torch.device) -> Kernels:
+def select_kernels(device: torch.device, prefers_invariant: bool = False) -> Kernels:
     """The Triton kernels on an NVIDIA GPU from Ampere on, and their references anywhere else."""
     if (
         device.type == "cuda"
@@ -20,8 +20,9 @@ def select_kernels(device: torch.device) -> Kernels:
         and importlib.util.find_spec("triton")
     ):
         from loramux_kernels import gpu
+        from loramux_kernels.gpu.invariant import INVARIANT
 
-        return gpu
+        return INVARIANT if prefers_invariant else gpu
     from loramux_kernels import reference
 
     return reference

@@ -27,6 +27,8 @@ from loramux_kernels.tiles import LoraTiles, Tiles
 
 NO_TOKEN = -1
 """What `sample` returns for logits that hold NaN or +inf, or rule every token out."""
+FIXED_POINT = 2.0**40
+"""Probabilities are summed as integers at this scale, since those give one sum in any order."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,8 @@ class AttentionTiles:
 
     decode: Tiles
     prefill: Tiles | None
-    arrivals: Tensor
-    """[decode capacity, kv heads] int32 scratch, all zero before and after each call."""
+    arrivals: tuple[Tensor, Tensor]
+    """For each list, [most splits, kv heads] int32 scratch: all zero before and after a call."""
     prefill_stream: Stream | None = None
     """Where prefills may run beside the decodes, whose wait for memory hides their arithmetic."""
 
@@ -104,6 +106,8 @@ class Kernels(Protocol):
 
     CAPTURABLE: bool
     """Whether no kernel waits for the device, so that a CUDA graph can record them."""
+    IS_INVARIANT: bool
+    """Whether a token's bits are the same in any batch and chunk, if no keys are split."""
 
     def lora_tile_rows(self, num_rows: int) -> int:
         """The best height for LoRA tiles in a batch of `num_rows`."""
@@ -111,8 +115,8 @@ class Kernels(Protocol):
     def prefill_tile_rows(self, queries_per_kv_head: int, head_dim: int, dtype: torch.dtype) -> int:
         """The height that prefill attention tiles must not exceed."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """x @ weight.T + bias, for a contiguous `weight` [outputs, inputs]."""
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x @ weight.T, for a contiguous `weight` [outputs, inputs]."""
 
     def multiplies_fp8(self, device: torch.device) -> bool:
         """Whether FP8 weights gain from FP8 activations there."""
@@ -281,3 +285,6 @@ class Kernels(Protocol):
         the argmax of logit / temperature + Gumbel noise, and the noise is a hash of the token and
         the row's two int32 `noise_keys`. Returns [rows] int32.
         """
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        """log_softmax(logits) at int64 `token_ids` [rows, any number], in float32."""

@@ -19,7 +19,7 @@ FIRST_ROW, NUM_ROWS = 0, 1
 # In LoRA and expert tiles. A shrink tile covers the ranks from START up to END. An expand tile
 # covers the lines from START up to END in each group of EXPAND_LINES lines of the output.
 SLOT, EXPERT, START, END = 2, 3, 4, 5
-# In attention tiles. A long decode is cut by key into NUM_SPLITS tiles, the first at FIRST_SPLIT.
+# In attention tiles. Long work is cut by key into NUM_SPLITS tiles, the first at FIRST_SPLIT.
 BATCH_SLOT, FIRST_POSITION, FIRST_KEY, END_KEY, FIRST_SPLIT, NUM_SPLITS = 2, 3, 4, 5, 6, 7
 
 RANK_BLOCK = 16
@@ -134,10 +134,10 @@ def matrix_tiles(row_slots: Ints, row_matrices: Ints, height: int, max_rows: int
     return table
 
 
-def prefill_tiles(
+def attention_tiles(
     first_rows: Ints, num_rows: Ints, batch_slots: Ints, first_positions: Ints, max_rows: int
 ) -> Ints:
-    """Return the attention list for chunks of several tokens, the longest work first."""
+    """Return an attention list, the longest work first."""
     table, owners, offsets = _row_tiles(first_rows, num_rows, max_rows)
     table[:, BATCH_SLOT] = batch_slots[owners]
     table[:, FIRST_POSITION] = first_positions[owners] + offsets
@@ -161,28 +161,22 @@ def decode_tile_rows(queries_per_kv_head: int) -> int:
     return max(16 // queries_per_kv_head, 1)
 
 
-def max_extra_decode_tiles(num_kv_heads: int) -> int:
-    """How many tiles `decode_tiles` can add. Splits come first, and are at most twice as many."""
-    return -(-_BUSY_PROGRAMS // num_kv_heads)
+def max_extra_tiles(num_kv_heads: int, is_prefill: bool) -> int:
+    """How many tiles `split_by_key` may add. Splits come first, and are at most twice as many."""
+    return -(-_BUSY_PROGRAMS // num_kv_heads // (2 if is_prefill else 1))
 
 
-def decode_tiles(
-    first_rows: Ints,
-    num_rows: Ints,
-    batch_slots: Ints,
-    first_positions: Ints,
-    max_rows: int,
-    num_kv_heads: int,
-) -> Ints:
-    """Return the attention list for decodes and their drafts, the longest work first.
+def split_by_key(whole: Ints, max_extra: int, is_prefill: bool) -> Ints:
+    """Cut each tile that has more than its share of the list's keys.
 
-    A tile that has more than its share of the batch's keys is cut into splits, so that a small
-    batch or one long context still fills the GPU.
+    So a small batch, one long context, or a short chunk after a long prefix still fills the GPU.
     """
-    whole = prefill_tiles(first_rows, num_rows, batch_slots, first_positions, max_rows)
     lengths = whole[:, END_KEY]
-    share = int(lengths.sum()) // max_extra_decode_tiles(num_kv_heads)
-    keys_per_split = max(share // _KEY_BLOCK + 1, 2) * _KEY_BLOCK
+    share = int(lengths.sum()) // max_extra if max_extra else EVERYTHING
+    # A prefill's splits are eight times as tall, and so cost more to merge.
+    keys_per_split = max(share // _KEY_BLOCK + 1, 6 if is_prefill else 2) * _KEY_BLOCK
+    if not len(whole) or lengths[0] <= keys_per_split:
+        return whole
     owners, first_keys = pieces(lengths, keys_per_split)
     table = whole[owners]
     table[:, FIRST_KEY] = first_keys

@@ -98,7 +98,7 @@ def test_a_second_ctrl_c_leaves_no_step_running_beside_the_next_call(monkeypatch
 
 
 def test_a_missing_compiler_is_named_before_any_weight_is_read(monkeypatch, tmp_path):
-    def fail_as_triton_does(device):
+    def fail_as_triton_does(*_):
         raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 
     shutil.copy(cached_zoo().base("llama") / "config.json", tmp_path)

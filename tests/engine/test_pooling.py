@@ -96,7 +96,7 @@ def test_one_batch_generates_classifies_and_embeds(talker, heads, settings, shar
 @slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_so_do_the_triton_kernels(talker, heads, monkeypatch):
-    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda _: gpu)
+    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda *_: gpu)
     pad_as_graphs_do(monkeypatch)
     with start(talker, heads) as llm:
         results = llm.classify([PROMPTS[0]] * 2, ["many", "reward"])

@@ -222,7 +222,7 @@ def test_heads_of_every_form_run_in_one_batch(
 @pytest.mark.timeout(1200)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_triton_kernels_verify_and_guess_alike(adapters, folders, monkeypatch):
-    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda _: gpu)
+    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda *_: gpu)
     pad_as_graphs_do(monkeypatch)
     with speculating(cached_zoo().base("llama"), medusa=folders["second"], adapters=folders) as llm:
         assert_heads_guess_as_their_authors_do(llm, adapters, monkeypatch, max_tokens=4)

@@ -28,7 +28,7 @@ FAMILIES = [
     "case", ["tied_embed_lora_ensured", "saved_norms", "experts_only_down", *FAMILIES]
 )
 def test_interpreted_kernels_match_peft(case, monkeypatch):
-    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda _: gpu)
+    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda *_: gpu)
     pad_as_graphs_do(monkeypatch)
     entry = cached_family_zoo(case).matching(case)[0] if case in FAMILIES else cached_zoo()[case]
     prompt = entry.prompts[0]

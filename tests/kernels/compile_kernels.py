@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from loramux_kernels import gpu
 from loramux_kernels.gpu.card import Card
+from loramux_kernels.gpu.invariant import INVARIANT
 from loramux_kernels.interface import (
     AttentionTiles,
     DeltaHeads,
@@ -72,7 +73,9 @@ def launch_all(dtype, layouts):
     work = LoraTiles(tiles(gpu.lora_tile_rows(8)), tiles(gpu.lora_tile_rows(8)), 1024)
     low = gpu.lora_shrink(x, adapters, work, 0, 3)
     gpu.lora_expand(low, adapters, work, 0, (4096, 1024, 1024))
-    gpu.linear(x[:1], floats(6144, 4096), floats(6144))
+    gpu.linear(x[:1], floats(6144, 4096))
+    for num_rows in (1, 512) if len(layouts) < len(LAYOUTS) else (1, 64, 256, 512, 2048):
+        INVARIANT.linear(floats(num_rows, 4096), floats(4096, 4096))
     gpu.adapter_rows(x, adapters, ints(8), 0, ints(8))
     has_fp8 = gpu.multiplies_fp8(x.device)
     scaled = Product(x, x, x[0], torch.empty(8), torch.empty(4096))
@@ -84,12 +87,14 @@ def launch_all(dtype, layouts):
 
     norms = HeadNorms(floats(128), floats(128), 1e-5)
     places = TokenPlaces(ints(8), ints(8), ints(8))
-    attention = AttentionTiles(tiles(1), tiles(gpu.prefill_tile_rows(4, 128, dtype)), ints(8, 8))
+    attention = AttentionTiles(
+        tiles(1), tiles(gpu.prefill_tile_rows(4, 128, dtype)), (ints(8, 8),) * 2
+    )
     pages = floats(2, 32, 8, 2, 16, 128)
     plain = PagedKV(pages[:, 0], ints(4, 64))
     for kv in (plain, PagedKV(pages.to(FP8)[:, 0], ints(4, 64), torch.empty(2, 8, 2, 16))):
         queries = gpu.rope_and_store(Product(qkv, qkv), norms, torch.empty(8, 128), places, kv)
-        gpu.attention(queries, kv, attention, 0.1, 4096)
+        gpu.attention(queries, kv, attention, 0.1, 0)
 
     for layout in layouts:
         weight, _ = draw_weight(layout, 128, 4096, "cpu")
@@ -105,6 +110,7 @@ def launch_all(dtype, layouts):
     for height in (16, 64):
         gpu.grouped_gemm(x, floats(2, 768, 4096), tiles(height))
     gpu.sample(floats(8, 128256), torch.empty(8, 4), ints(8, 2))
+    gpu.logprobs(floats(8, 128256), ints(8, 3).long())
 
 
 # Query heads, KV heads, their size, the product that holds them, and attention's options.
@@ -133,7 +139,7 @@ def launch_other_families(dtype, heads):
         width = (num_heads + others.get(layout.name, num_heads + 2 * num_kv_heads)) * head_dim
         norms = HeadNorms(floats(head_dim), floats(head_dim), 1e-6, 1.0, norms_values=True)
         height = gpu.prefill_tile_rows(num_heads // num_kv_heads, head_dim, dtype)
-        work = AttentionTiles(tiles(1), tiles(height), ints(8, num_kv_heads))
+        work = AttentionTiles(tiles(1), tiles(height), (ints(8, num_kv_heads),) * 2)
         pages = floats(2, num_kv_heads, 2, 16, head_dim)
         rounded = PagedKV(pages.to(FP8), ints(4, 64), torch.empty(pages.shape[:4]))
         for kv in [PagedKV(pages, ints(4, 64))] + [rounded] * (dtype != torch.float32):
@@ -162,7 +168,7 @@ def compile_only(architecture, report):
     JITFunction.run = lambda self, *args, **kwargs: report(
         run(self, *args, **kwargs | {"warmup": True})
     )
-    card = Card(divmod(architecture, 10), SHARED_BYTES[architecture])
+    card = Card(divmod(architecture, 10), SHARED_BYTES[architecture], 132)
     for module in list(sys.modules.values()):
         if getattr(module, "__name__", "").startswith(gpu.__name__) and hasattr(
             module, "find_card"

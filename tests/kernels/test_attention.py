@@ -88,23 +88,21 @@ def check_attention(
     )
     height = kernels.prefill_tile_rows(num_heads // num_kv_heads, head_dim, dtype)
     rows = tiles.decode_tile_rows(num_heads // num_kv_heads)
-    decode = tiles.decode_tiles(
-        first_rows[one], lengths[one], batch_slots[one], cached[one], rows, num_kv_heads
-    )
-    prefill = tiles.prefill_tiles(
-        first_rows[~one], lengths[~one], batch_slots[~one], cached[~one], height
-    )
-    assert len(decode) > one.sum()
-    arrivals = torch.zeros(len(decode), num_kv_heads, dtype=torch.int32, device=DEVICE)
-    work = AttentionTiles(
-        Tiles.of(decode, rows, DEVICE), Tiles.of(prefill, height, DEVICE), arrivals
-    )
+    lists, arrivals = [], []
+    for is_prefill, chosen, max_rows in ((False, one, rows), (True, ~one, height)):
+        runs = (column[chosen] for column in (first_rows, lengths, batch_slots, cached))
+        extra = tiles.max_extra_tiles(num_kv_heads, is_prefill)
+        table = tiles.split_by_key(tiles.attention_tiles(*runs, max_rows), extra, is_prefill)
+        lists.append(Tiles.of(table, max_rows, DEVICE))
+        arrivals.append(torch.zeros(2 * extra, num_kv_heads, dtype=torch.int32, device=DEVICE))
+    assert any((each.table[:, tiles.NUM_SPLITS] > 1).any() for each in lists)
+    work = AttentionTiles(*lists, tuple(arrivals))
 
     def run():
         return kernels.attention(queries, kv, work, SCALE, window, **options)
 
     assert_close(run(), torch.cat(expected))
-    assert not arrivals.any()
+    assert not torch.cat(arrivals).any()
     return run
 
 
@@ -120,6 +118,12 @@ def test_prefill_and_decode_see_their_own_keys_only(kernels, dtype, window):
 def test_a_decode_attends_with_its_drafts_across_splits(kernels, window):
     chunks = [(254, 5), (3, 1), (30, 11), (0, 20)]
     check_attention(kernels, chunks, torch.float32, window=window, decodes_up_to=11)
+
+
+@each_backend
+@pytest.mark.parametrize("window", [0, 12])
+def test_a_short_chunk_after_a_long_prefix_is_split_by_key(kernels, window):
+    check_attention(kernels, [(760, 20), (3, 1), (130, 9)], torch.float16, window=window)
 
 
 @each_backend
@@ -156,7 +160,7 @@ def test_groups_and_head_sizes_need_not_be_powers_of_two(kernels, heads):
 
 @pytest.mark.gpu
 def test_long_contexts_at_full_size_give_the_same_bits_every_time():
-    chunks = [(16000, 1), (3000, 600), *((length, 1) for length in range(5, 2000, 97))]
+    chunks = [(16000, 1), (15000, 40), (3000, 600), *((length, 1) for length in range(5, 2000, 97))]
     run = check_attention(gpu, chunks, torch.bfloat16, heads=(32, 8, 128))
     first = run()
     assert all(torch.equal(run(), first) for _ in range(200))
@@ -230,8 +234,10 @@ def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(
 ):
     qkv, positions = randn(6, 4 * 32, dtype=dtype), ints(list(range(6)))
     places, cos_sin = TokenPlaces(ints([0] * 6), positions, positions), randn(6, 32)
-    table = tiles.prefill_tiles(*np.array([[0], [6], [0], [0]], np.int32), 8)
-    work = AttentionTiles(Tiles.of(table[:0], 1, DEVICE), Tiles.of(table, 8, DEVICE), ints([[0]]))
+    table = tiles.attention_tiles(*np.array([[0], [6], [0], [0]], np.int32), 8)
+    work = AttentionTiles(
+        Tiles.of(table[:0], 1, DEVICE), Tiles.of(table, 8, DEVICE), (ints([[0]]), ints([[0]]))
+    )
 
     def run():
         kv = empty_kv([6], 1, 32, kv_dtype or dtype)

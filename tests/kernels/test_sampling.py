@@ -5,7 +5,7 @@ import torch
 
 from loramux_kernels import reference
 from loramux_kernels.interface import NO_TOKEN
-from tests.kernels.fixtures import DEVICE, each_backend, each_dtype, gpu, randn
+from tests.kernels.fixtures import DEVICE, each_backend, each_dtype, gpu, ints, randn
 
 ANY = -math.inf
 
@@ -69,3 +69,15 @@ def test_greedy_takes_the_first_of_equals(kernels):
     logits = torch.zeros(1, 9000, device=DEVICE)
     logits[0, [70, 4100, 4166]] = 1
     assert draw(kernels, logits, (0, ANY, 0, 1)).tolist() == [70]
+
+
+@each_backend
+@each_dtype
+def test_logprobs_are_the_log_softmax_and_nan_where_that_is(kernels, dtype):
+    logits, token_ids = 3 * randn(4, 5000, dtype=dtype), ints([[0, 4999, 7]] * 4).long()
+    logits[1, 7:] = -torch.inf
+    logits[2, 9], logits[3, 9] = torch.nan, torch.inf
+    expected = logits.double().log_softmax(1).gather(1, token_ids).float()
+    actual = kernels.logprobs(logits, token_ids)
+    torch.testing.assert_close(actual[:3], expected[:3], atol=1e-5, rtol=0, equal_nan=True)
+    assert not actual[3].isfinite().any()

@@ -1,6 +1,7 @@
 """The collectives that join the shards of one model."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ class TensorParallel:
     """A torch.distributed back end: NCCL, or gloo."""
     capturable: bool = True
     """Whether a CUDA graph can record the group's collectives."""
+    sums_in_order: bool = False
+    """Otherwise the order in which three shards or more are summed depends on a row's place."""
 
     def share(self, count: int) -> slice:
         """This shard's part of `count` items. The last parts may be shorter."""
@@ -28,7 +31,9 @@ class TensorParallel:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the shards, in place."""
-        if self.group is not None:
+        if self.sums_in_order and self.size > 2:
+            x.copy_(reduce(torch.add, self.all_gather(x)))
+        elif self.group is not None:
             self.group.allreduce([x]).wait()
         return x
 

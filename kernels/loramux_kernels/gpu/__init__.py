@@ -20,13 +20,15 @@ from loramux_kernels.gpu.gates import activate_and_multiply, gate_heads
 from loramux_kernels.gpu.gemm import linear
 from loramux_kernels.gpu.quantized_gemm import quantized_grouped_gemm, quantized_linear
 from loramux_kernels.gpu.rope import rope_and_store
-from loramux_kernels.gpu.sampling import sample
+from loramux_kernels.gpu.sampling import logprobs, sample
 from loramux_kernels.gpu.sgmv import lora_expand, lora_shrink, lora_tile_rows
 
 CAPTURABLE = True
+IS_INVARIANT = False
 
 __all__ = [
     "CAPTURABLE",
+    "IS_INVARIANT",
     "activate_and_multiply",
     "adapter_rows",
     "add_rms_norm",
@@ -38,6 +40,7 @@ __all__ = [
     "gate_heads",
     "grouped_gemm",
     "linear",
+    "logprobs",
     "lora_expand",
     "lora_shrink",
     "lora_tile_rows",

@@ -1,7 +1,7 @@
 """Flash attention over a paged KV cache. One kernel serves prefill and decode, in two shapes.
 
 A program takes every query head that shares one KV head, so it reads each key once. It walks the
-sequence's block table, keeping the running maximum and sum of an online softmax. A long decode is
+sequence's block table, keeping the running maximum and sum of an online softmax. Long work is
 split by key among several programs (flash decoding), and the last to finish merges their sums.
 """
 
@@ -36,6 +36,19 @@ NUM_SPLITS = tl.constexpr(columns.NUM_SPLITS)
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 LOWEST_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class _AttentionSizes(NamedTuple):
+    """The kernel takes these as one constant."""
+
+    num_kv_heads: int
+    group: int
+    head_dim: int
+    page_stride: int
+    page_tokens: int
+    is_fp8: bool
+    window: int
+    soft_cap: float
 
 
 class _Shape(NamedTuple):
@@ -104,6 +117,55 @@ def _merge_splits(
     return total, row_sum, row_max
 
 
+@triton.jit
+def _attend_to_block(
+    sums: tl.tuple,
+    q: tl.tensor,
+    positions: tl.tensor,
+    cache: tl.tuple,
+    keys: tl.tensor,
+    held: tl.tensor,
+    scale_log2: tl.tensor,
+    Z: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add `keys` to the running sums. Without `held`, they all exist and every query sees them."""
+    total, row_sum, row_max = sums
+    head_ptr, scales_ptr, table_ptr = cache
+    dims = tl.arange(0, q.shape[1])[None, :]
+    exists = tl.full(keys.shape, True, tl.int1) if held is None else held
+    key_mask = exists[:, None] & (dims < Z.head_dim)
+    pages = tl.load(table_ptr + keys // Z.page_tokens, mask=exists, other=0).to(tl.int64)
+    key_starts = pages * Z.page_stride + keys % Z.page_tokens * Z.head_dim
+    key_ptrs = head_ptr + key_starts[:, None] + dims
+    k = tl.load(key_ptrs, mask=key_mask, other=0.0)
+    v = tl.load(key_ptrs + Z.page_tokens * Z.head_dim, mask=key_mask, other=0.0)
+    if Z.is_fp8:  # the products run on the codes, and scales apply to the scores and the weights
+        k, v = from_fp8(k).to(q.dtype), from_fp8(v).to(q.dtype)
+        scale_ptrs = scales_ptr + pages * (Z.page_stride // 4) + keys % Z.page_tokens
+        key_scales = tl.load(scale_ptrs, mask=exists, other=0.0)
+        value_scales = tl.load(scale_ptrs + Z.page_tokens, mask=exists, other=0.0) * FP8_MAX
+
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if Z.is_fp8:
+        scores *= key_scales[None, :]
+    if Z.soft_cap != 0:
+        cap = Z.soft_cap * LOG2_E / scale_log2
+        scores = cap * tanh(scores * (1 / cap))
+    if held is not None:
+        visible = held[None, :] & (keys[None, :] <= positions)
+        if Z.window:
+            visible &= keys[None, :] > positions - Z.window
+        scores = tl.where(visible, scores, float("-inf"))
+    new_row_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale_log2)
+    weights = tl.exp2(scores * scale_log2 - new_row_max[:, None])
+    kept = tl.exp2(row_max - new_row_max)
+    row_sum = row_sum * kept + tl.sum(weights, axis=1)
+    if Z.is_fp8:
+        weights *= value_scales[None, :]
+    total = tl.dot(weights.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
+    return total, row_sum, new_row_max
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _attention_kernel(
     queries_ptr: tl.tensor,
@@ -118,100 +180,80 @@ def _attention_kernel(
     table_stride: tl.tensor,
     scale_log2: tl.tensor,
     sinks_ptr: tl.tensor,
-    SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    Z: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
 ) -> None:
-    """One program: one KV head of some tiles. Query i is head i % GROUP of token i // GROUP."""
+    """One program: one KV head of some tiles. Query i is head i % group of token i // group."""
     kv_head = tl.program_id(0)
-    queries = tl.arange(0, BLOCK_QUERIES)
+    queries, block = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_KEYS)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    head_ptr = kv_ptr + kv_head * 2 * PAGE_TOKENS * HEAD_DIM
+    head_ptr = kv_ptr + kv_head * 2 * Z.page_tokens * Z.head_dim
+    scales_ptr = kv_scales_ptr + kv_head * 2 * Z.page_tokens if Z.is_fp8 else head_ptr
 
     for tile in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
         tile_ptr = tiles_ptr + tile * TILE_COLUMNS
         table_ptr = block_tables_ptr + tl.load(tile_ptr + BATCH_SLOT).to(tl.int64) * table_stride
         first_position = tl.load(tile_ptr + FIRST_POSITION)
         first_key, end_key = tl.load(tile_ptr + FIRST_KEY), tl.load(tile_ptr + END_KEY)
-        if WINDOW:
-            first_key = tl.maximum(first_key, first_position + 1 - WINDOW)
-        positions = (first_position + queries // GROUP)[:, None]
-        rows = tl.load(tile_ptr + FIRST_ROW).to(tl.int64) + queries // GROUP
-        in_tile = queries // GROUP < tl.load(tile_ptr + NUM_ROWS)
-        heads = (rows * NUM_KV_HEADS + kv_head) * GROUP + queries % GROUP
-        offsets, inside = heads[:, None] * HEAD_DIM + dims, in_tile[:, None] & (dims < HEAD_DIM)
+        if Z.window:
+            first_key = tl.maximum(first_key, first_position + 1 - Z.window)
+        positions = (first_position + queries // Z.group)[:, None]
+        rows = tl.load(tile_ptr + FIRST_ROW).to(tl.int64) + queries // Z.group
+        in_tile = queries // Z.group < tl.load(tile_ptr + NUM_ROWS)
+        heads = (rows * Z.num_kv_heads + kv_head) * Z.group + queries % Z.group
+        offsets, inside = heads[:, None] * Z.head_dim + dims, in_tile[:, None] & (dims < Z.head_dim)
         q = tl.load(queries_ptr + offsets, mask=inside, other=0.0)
-        if kv_scales_ptr is not None and dtype != tl.float32:
+        if Z.is_fp8 and dtype != tl.float32:
             q = q.to(tl.float16)  # the type to which FP8 converts cheaply
 
-        row_max = tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32)
-        row_sum = tl.zeros((BLOCK_QUERIES,), tl.float32)
-        total = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
-        for start in range(first_key, end_key, BLOCK_KEYS):
-            keys = start + tl.arange(0, BLOCK_KEYS)
-            held = keys < end_key
-            pages = tl.load(table_ptr + keys // PAGE_TOKENS, mask=held, other=0).to(tl.int64)
-            key_starts = pages * PAGE_STRIDE + keys % PAGE_TOKENS * HEAD_DIM
-            key_ptrs = head_ptr + key_starts[:, None] + dims
-            key_mask = held[:, None] & (dims < HEAD_DIM)
-            k = tl.load(key_ptrs, mask=key_mask, other=0.0)
-            v = tl.load(key_ptrs + PAGE_TOKENS * HEAD_DIM, mask=key_mask, other=0.0)
-            score_scales = scale_log2
-            if kv_scales_ptr is not None:
-                # The products run on the codes. Scales apply to the scores and to the weights.
-                k, v = from_fp8(k).to(q.dtype), from_fp8(v).to(q.dtype)
-                scale_ptrs = kv_scales_ptr + pages * (PAGE_STRIDE // 4) + keys % PAGE_TOKENS
-                scale_ptrs += kv_head * 2 * PAGE_TOKENS
-                score_scales *= tl.load(scale_ptrs, mask=held, other=0.0)[None, :]
-                value_scales = tl.load(scale_ptrs + PAGE_TOKENS, mask=held, other=0.0) * FP8_MAX
+        cache = head_ptr, scales_ptr, table_ptr
+        sums = (
+            tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32),
+            tl.zeros((BLOCK_QUERIES,), tl.float32),
+            tl.full((BLOCK_QUERIES,), LOWEST_SCORE, tl.float32),
+        )
+        # Blocks start at whole multiples, so a query meets its keys alike in any tile.
+        first_block = first_key // BLOCK_KEYS
+        if SKIPS_MASKS:
+            num_seen_by_all = tl.minimum(first_position + 1, end_key) // BLOCK_KEYS
+            for index in range(first_block, num_seen_by_all):
+                keys = index * BLOCK_KEYS + block
+                sums = _attend_to_block(sums, q, positions, cache, keys, None, scale_log2, Z)
+            first_block = tl.maximum(first_block, num_seen_by_all)
+        for index in range(first_block, tl.cdiv(end_key, BLOCK_KEYS)):
+            keys = index * BLOCK_KEYS + block
+            held = (keys >= first_key) & (keys < end_key) if Z.window else keys < end_key
+            sums = _attend_to_block(sums, q, positions, cache, keys, held, scale_log2, Z)
 
-            visible = keys[None, :] <= tl.minimum(positions, end_key - 1)
-            if WINDOW:
-                visible &= keys[None, :] > positions - WINDOW
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * score_scales
-            if SOFT_CAP != 0:
-                scores = SOFT_CAP * LOG2_E * tanh(scores * (1 / (SOFT_CAP * LOG2_E)))
-            scores = tl.where(visible, scores, float("-inf"))
-            new_row_max = tl.maximum(row_max, tl.max(scores, axis=1))
-            weights, kept = tl.exp2(scores - new_row_max[:, None]), tl.exp2(row_max - new_row_max)
-            row_sum = row_sum * kept + tl.sum(weights, axis=1)
-            if kv_scales_ptr is not None:
-                weights *= value_scales[None, :]
-            total = tl.dot(weights.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
-            row_max = new_row_max
-
-        if kv_scales_ptr is not None:
+        total, row_sum, row_max = sums
+        if Z.is_fp8:
             total /= FP8_MAX  # which kept the weights from underflowing float16
-        num_splits = 1 if splits_ptr is None else tl.load(tile_ptr + NUM_SPLITS)
-        own_heads = kv_head * GROUP + queries % GROUP
+        num_splits = tl.load(tile_ptr + NUM_SPLITS)
+        own_heads = kv_head * Z.group + queries % Z.group
         if num_splits == 1:
             denominator = _add_sinks(row_sum, row_max, sinks_ptr, own_heads)
             tl.store(out_ptr + offsets, (total / denominator[:, None]).to(dtype), mask=inside)
-        elif splits_ptr is not None:
+        else:
             # Each split leaves its sums, and the last to arrive merges them, which saves a launch.
             HEAD_STRIDE: tl.constexpr = BLOCK_QUERIES * (BLOCK_DIM + 16)
-            query_ptrs = splits_ptr + (tile * NUM_KV_HEADS + kv_head) * HEAD_STRIDE
+            query_ptrs = splits_ptr + (tile * Z.num_kv_heads + kv_head) * HEAD_STRIDE
             query_ptrs += queries * (BLOCK_DIM + 16)
             tl.store(query_ptrs[:, None] + dims, total, mask=in_tile[:, None])
             tl.store(query_ptrs + BLOCK_DIM, row_max, mask=in_tile)
             tl.store(query_ptrs + BLOCK_DIM + 1, row_sum, mask=in_tile)
             tl.debug_barrier()
-            first_split = tl.load(tile_ptr + FIRST_SPLIT) * NUM_KV_HEADS + kv_head
+            first_split = tl.load(tile_ptr + FIRST_SPLIT) * Z.num_kv_heads + kv_head
             if tl.atomic_add(arrivals_ptr + first_split, 1, sem="acq_rel") == num_splits - 1:
                 tl.store(arrivals_ptr + first_split, 0)
                 merged, merged_row_sum, merged_row_max = _merge_splits(
                     splits_ptr + first_split * HEAD_STRIDE,
                     num_splits,
                     in_tile,
-                    NUM_KV_HEADS * HEAD_STRIDE,
+                    Z.num_kv_heads * HEAD_STRIDE,
                     BLOCK_QUERIES,
                     BLOCK_DIM,
                 )
@@ -230,16 +272,20 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     _, num_kv_heads, _, page_tokens, head_dim = kv.pages.shape
-    group = queries.shape[1] // num_kv_heads
+    group, is_fp8 = queries.shape[1] // num_kv_heads, kv.scales is not None
+    paging = kv.pages.stride(0), page_tokens, is_fp8
+    sizes = _AttentionSizes(num_kv_heads, group, head_dim, *paging, window, float(soft_cap))
     block_dim = max(triton.next_power_of_2(head_dim), 16)
+    # Wider or larger elements than the shapes were tuned for would overflow shared memory.
+    shrinkage = max(block_dim * queries.element_size() // 256, 1)
     out = torch.empty_like(queries)
 
-    def count_queries(work: Tiles) -> int:
-        return max(int(triton.next_power_of_2(work.max_rows * group)), 16)
-
-    def launch(work: Tiles, splits: Tensor | None, shape: _Shape) -> None:
-        # Wider or larger elements than the shapes were tuned for would overflow shared memory.
-        shrinkage = max(block_dim * queries.element_size() // 256, 1)
+    def launch(work: Tiles, arrivals: Tensor) -> None:
+        is_tall = work.max_rows > tiles.decode.max_rows
+        shape = _prefill_shape(queries.device) if is_tall else _DECODE
+        num_queries = max(int(triton.next_power_of_2(work.max_rows * group)), 16)
+        # For each split and query: the weighted values, then `row_max` and `row_sum`.
+        splits_shape = (*arrivals.shape, num_queries, block_dim + 16)
         _attention_kernel[num_kv_heads, work.num_programs](
             queries,
             out,
@@ -248,36 +294,27 @@ def attention(
             kv.block_tables,
             work.table,
             work.count,
-            splits,
-            tiles.arrivals,
+            queries.new_empty(splits_shape, dtype=torch.float32),
+            arrivals,
             kv.block_tables.stride(0),
             scale * math.log2(math.e),
             sinks,
-            SOFT_CAP=float(soft_cap),
-            WINDOW=window,
-            PAGE_STRIDE=kv.pages.stride(0),
-            PAGE_TOKENS=page_tokens,
-            NUM_KV_HEADS=num_kv_heads,
-            GROUP=group,
-            HEAD_DIM=head_dim,
-            BLOCK_QUERIES=count_queries(work),
+            sizes,
+            BLOCK_QUERIES=num_queries,
             BLOCK_KEYS=16 if queries.dtype == torch.float32 else max(shape.keys // shrinkage, 16),
             BLOCK_DIM=block_dim,
+            SKIPS_MASKS=is_tall and not window,
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
         )
 
-    # For each split and query: the weighted values, then `row_max` and `row_sum`.
-    num_queries = num_kv_heads * count_queries(tiles.decode)
-    splits_shape = (2 * columns.max_extra_decode_tiles(num_kv_heads), num_queries, block_dim + 16)
-    splits = queries.new_empty(splits_shape, dtype=torch.float32)
     beside = tiles.prefill_stream if tiles.prefill else None
     if beside:
         beside.wait_stream(torch.cuda.current_stream())
     if tiles.prefill:
         with torch.cuda.stream(beside):
-            launch(tiles.prefill, None, _prefill_shape(queries.device))
-    launch(tiles.decode, splits, _DECODE)
+            launch(tiles.prefill, tiles.arrivals[1])
+    launch(tiles.decode, tiles.arrivals[0])
     if beside:
         torch.cuda.current_stream().wait_stream(beside)
     return out

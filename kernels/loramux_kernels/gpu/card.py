@@ -10,6 +10,7 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     shared_bytes: int
     """The most shared memory that one program may have."""
+    num_multiprocessors: int
 
 
 @functools.cache
@@ -18,4 +19,8 @@ def find_card(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card((properties.major, properties.minor), properties.shared_memory_per_block_optin)
+    return Card(
+        (properties.major, properties.minor),
+        properties.shared_memory_per_block_optin,
+        properties.multi_processor_count,
+    )

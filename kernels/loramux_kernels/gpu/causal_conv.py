@@ -108,22 +108,22 @@ def _causal_conv_kernel(
         ):
             offsets = (start + tl.arange(0, BLOCK_ROWS))[:, None]
             total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-            for tap in tl.static_range(KEPT + 1):
-                sources = offsets + (tap - KEPT)
-                inputs = _load_inputs(
-                    x, tile_ptr, sources, channels, CHANNELS, IS_GATED, NUM_SPLITS
-                )
-                total += inputs * tl.load(weight_ptr + tap * CHANNELS + channels)
-
-            if start == 0:
-                # Slot i of the state has the input at offset i - KEPT. The last KEPT of the old
-                # inputs and the chunk's are the new state.
+            # Each row adds its taps from the oldest on, so its bits are the same in any chunk.
+            if start == 0:  # slot i of the state has the input at offset i - KEPT
                 for slot in tl.static_range(KEPT):
                     old_ptrs = _locate(state, slot, CHANNELS, PAGING) + across
                     old = tl.where(first_position + slot >= KEPT, tl.load(old_ptrs), 0.0)
                     for offset in tl.static_range(min(slot + 1, BLOCK_ROWS)):
                         weight = tl.load(weight_ptr + (slot - offset) * CHANNELS + channels)
-                        total += tl.where(offsets == offset, old * weight, 0.0)
+                        total = tl.fma(tl.where(offsets == offset, old, 0.0), weight, total)
+            for tap in tl.static_range(KEPT + 1):
+                sources = offsets + (tap - KEPT)
+                inputs = _load_inputs(
+                    x, tile_ptr, sources, channels, CHANNELS, IS_GATED, NUM_SPLITS
+                )
+                total = tl.fma(inputs, tl.load(weight_ptr + tap * CHANNELS + channels), total)
+
+            if start == 0:  # the last KEPT of the old inputs and the chunk's are the new state
                 for slot in tl.static_range(KEPT):
                     source = slot + num_rows - KEPT
                     if source < 0:

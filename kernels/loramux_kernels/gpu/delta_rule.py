@@ -163,18 +163,19 @@ def _delta_decode_kernel(
     for tile in range(tl.program_id(2), tl.load(count_ptr), tl.num_programs(2)):
         tile_ptr = tiles_ptr + tile * TILE_COLUMNS
         s, s_ptrs, s_mask = _open_state(state, tile_ptr, head, values, Z, PAGING)
-        row, inside = _block_rows(tile_ptr, 0, 1)
-        q = _load_unit_vectors(qkv_ptr, row, inside, head, 0, Z)
-        k = _load_unit_vectors(qkv_ptr, row, inside, head, 1, Z)
-        v_ptrs = qkv_ptr + row * Z.qkv_width + 2 * Z.num_key_heads * Z.key_dim + columns
-        v = tl.load(v_ptrs, mask=in_head, other=0.0).to(tl.float32)
-        strength, log_decay = _load_gates(gates, rates_ptr, row, inside, head, Z)
+        for offset in range(tl.load(tile_ptr + NUM_ROWS)):
+            row, inside = _block_rows(tile_ptr, offset, 1)
+            q = _load_unit_vectors(qkv_ptr, row, inside, head, 0, Z)
+            k = _load_unit_vectors(qkv_ptr, row, inside, head, 1, Z)
+            v_ptrs = qkv_ptr + row * Z.qkv_width + 2 * Z.num_key_heads * Z.key_dim + columns
+            v = tl.load(v_ptrs, mask=in_head, other=0.0).to(tl.float32)
+            strength, log_decay = _load_gates(gates, rates_ptr, row, inside, head, Z)
 
-        s *= tl.exp(log_decay)[:, None]
-        s += (strength * (v - tl.sum(s * k, axis=1)))[:, None] * k
+            s *= tl.exp(log_decay)[:, None]
+            s += (strength * (v - tl.sum(s * k, axis=1)))[:, None] * k
+            out = (tl.sum(s * q, axis=1) * Z.key_dim**-0.5).to(out_ptr.dtype.element_ty)
+            tl.store(out_ptr + row * Z.num_heads * Z.value_dim + columns, out, mask=in_head)
         tl.store(s_ptrs, s, mask=s_mask)
-        out = (tl.sum(s * q, axis=1) * Z.key_dim**-0.5).to(out_ptr.dtype.element_ty)
-        tl.store(out_ptr + row * Z.num_heads * Z.value_dim + columns, out, mask=in_head)
 
 
 @triton.jit
@@ -287,6 +288,7 @@ def delta_rule(
     heads: DeltaHeads,
     state: PagedState,
     tiles: SequenceTiles,
+    token_by_token: bool = False,
 ) -> Tensor:
     _, num_heads, key_dim, value_dim = heads
     out = qkv.new_empty(len(qkv), num_heads, value_dim)
@@ -313,7 +315,9 @@ def delta_rule(
             num_stages=1,
         )
 
-    if work := tiles.prefill:
+    if tiles.prefill and token_by_token:
+        launch(_delta_decode_kernel, tiles.prefill, _DECODE_WARPS)
+    elif work := tiles.prefill:
         block = _FLOAT32_BLOCK_TOKENS if qkv.dtype == torch.float32 else _BLOCK_TOKENS
         inverses = qkv.new_empty(len(qkv), num_heads, block, dtype=torch.float32)
         _delta_inverse_kernel[_INVERSES_PER_CHUNK, num_heads, work.num_programs](

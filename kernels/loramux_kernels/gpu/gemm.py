@@ -10,19 +10,18 @@ from torch.nn import functional
 _OUTPUTS_PER_PROGRAM, _MOST_INPUTS_AT_ONCE = 2, 2048
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_outputs"])
 def _gemv_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    num_outputs: tl.tensor,
     NUM_INPUTS: tl.constexpr,
-    NUM_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
 ) -> None:
     outputs = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    in_outputs = outputs < NUM_OUTPUTS
+    in_outputs = outputs < num_outputs
     terms = tl.zeros((BLOCK_OUTPUTS, BLOCK_INPUTS), tl.float32)
     for start in range(0, NUM_INPUTS, BLOCK_INPUTS):
         inputs = (start + tl.arange(0, BLOCK_INPUTS))[None, :]
@@ -32,23 +31,20 @@ def _gemv_kernel(
         x = tl.load(x_ptr + inputs, mask=inputs < NUM_INPUTS, other=0.0)
         terms += weight.to(tl.float32) * x.to(tl.float32)
     total = tl.sum(terms, axis=1)
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + outputs, mask=in_outputs).to(tl.float32)
     tl.store(out_ptr + outputs, total.to(out_ptr.dtype.element_ty), mask=in_outputs)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) != 1:
-        return functional.linear(x, weight, bias)
+        return functional.linear(x, weight)
     num_outputs, num_inputs = weight.shape
     out = x.new_empty(1, num_outputs)
     _gemv_kernel[(triton.cdiv(num_outputs, _OUTPUTS_PER_PROGRAM),)](
         x,
         weight,
-        bias,
         out,
+        num_outputs,
         NUM_INPUTS=num_inputs,
-        NUM_OUTPUTS=num_outputs,
         BLOCK_INPUTS=min(triton.next_power_of_2(num_inputs), _MOST_INPUTS_AT_ONCE),
         BLOCK_OUTPUTS=_OUTPUTS_PER_PROGRAM,
     )

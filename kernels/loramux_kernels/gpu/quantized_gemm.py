@@ -261,6 +261,14 @@ def quantized_linear(x: Activations, weight: QuantizedWeight) -> Product:
     return Product(_launch(x, weight, _FLOAT32 if dtype == torch.float32 else tiling))
 
 
+def unsplit_quantized_linear(x: Activations, weight: QuantizedWeight) -> Product:
+    """By one kernel for any number of rows, in which each sum runs through the inputs in order."""
+    tilings = _list_tilings(x, weight)
+    tiling = tilings[min((rows for rows in tilings if len(x.values) <= rows), default=max(tilings))]
+    tiling = _FLOAT32 if x.values.dtype == torch.float32 else tiling
+    return Product(_launch(x, weight, tiling._replace(min_programs=0)))
+
+
 def _launch(x: Activations, weight: QuantizedWeight, tiling: _Tiling) -> Tensor:
     num_rows = len(x.values)
     grid = triton.cdiv(num_rows, tiling.rows), triton.cdiv(weight.num_outputs, tiling.outputs)

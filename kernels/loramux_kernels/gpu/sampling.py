@@ -1,4 +1,4 @@
-"""Sampling without a sort.
+"""Sampling without a sort, and logprobs.
 
 The Gumbel draw ignores top-p at first. If the winner lies inside the nucleus, it is also the winner
 among the nucleus. If not, neither it nor any less likely token is, so the draw repeats among the
@@ -13,6 +13,7 @@ from torch import Tensor
 from loramux_kernels import interface
 
 NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
+FIXED_POINT = tl.constexpr(interface.FIXED_POINT)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -38,6 +39,12 @@ def _gumbel_noise(tokens: tl.tensor, keys_ptr: tl.tensor) -> tl.tensor:
 def _first_largest(values: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     largest = tl.max(values)
     return largest, tl.min(tl.where(values == largest, tokens, 2**31 - 1))
+
+
+@triton.jit
+def _sum_in_any_order(values: tl.tensor) -> tl.tensor:
+    """The order of a sum across threads depends on the type and width of the logits."""
+    return tl.sum((values * FIXED_POINT).to(tl.int64)).to(tl.float32) * (1 / FIXED_POINT)
 
 
 @triton.jit
@@ -68,7 +75,7 @@ def _draw_above(
         best_tokens = tl.where(scores > best, tokens, best_tokens)
         best = tl.maximum(scores, best)
     _, winner = _first_largest(best, best_tokens)
-    return winner, tl.sum(exp_sum)
+    return winner, _sum_in_any_order(exp_sum)
 
 
 @triton.jit
@@ -121,3 +128,39 @@ def sample(logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
         logits, options, noise_keys, tokens, vocab_size, BLOCK=4096, num_warps=16
     )
     return tokens
+
+
+@triton.jit(do_not_specialize=["num_wanted"])
+def _logprobs_kernel(
+    logits_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    vocab_size: tl.tensor,
+    num_wanted: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    logits_ptr += row * vocab_size
+    best = tl.full((BLOCK,), -INFINITY, tl.float32)
+    for start in range(0, vocab_size, BLOCK):
+        logits = tl.load(logits_ptr + start + block, start + block < vocab_size, -INFINITY)
+        best = tl.maximum(best, tl.where(logits == logits, logits.to(tl.float32), INFINITY))
+    largest = tl.max(best)
+    exp_sum = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, vocab_size, BLOCK):
+        logits = tl.load(logits_ptr + start + block, start + block < vocab_size, -INFINITY)
+        exp_sum += tl.exp(logits.to(tl.float32) - largest)
+    log_sum = tl.log(_sum_in_any_order(exp_sum)) + 0 * largest  # NaN unless that is finite
+
+    for start in range(0, num_wanted, BLOCK):
+        places, inside = row * num_wanted + start + block, start + block < num_wanted
+        wanted = tl.load(logits_ptr + tl.load(token_ids_ptr + places, inside, 0)).to(tl.float32)
+        tl.store(out_ptr + places, wanted - largest - log_sum, inside)
+
+
+def logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    out = torch.empty_like(token_ids, dtype=torch.float32)
+    _logprobs_kernel[(len(logits),)](
+        logits, token_ids, out, logits.shape[1], out.shape[1], BLOCK=4096, num_warps=16
+    )
+    return out

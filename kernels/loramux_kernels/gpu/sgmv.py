@@ -158,12 +158,19 @@ def _sgmv_shrink_kernel(
 
 
 def lora_shrink(
-    x: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, num_slices: int
+    x: Tensor,
+    adapters: PagedAdapters,
+    tiles: LoraTiles,
+    entry: int,
+    num_slices: int,
+    lines_per_split: int | None = None,
 ) -> Tensor:
     num_rows, width = x.shape
     lines_per_row = adapters.lines_per_row(width)
     tuning = _choose_tuning(num_rows, x.dtype)
-    lines_per_split = min(tuning.lines_per_split, lines_per_row, adapters.lines_per_page)
+    lines_per_split = min(
+        lines_per_split or tuning.lines_per_split, lines_per_row, adapters.lines_per_page
+    )
     num_splits = triton.cdiv(lines_per_row, lines_per_split)
     a_output = x.new_empty(
         num_splits, num_rows, num_slices, tiles.max_lora_rank, dtype=torch.float32

@@ -17,7 +17,7 @@ from loramux_kernels.reference.gemm import (
     quantized_linear,
 )
 from loramux_kernels.reference.recurrent import causal_conv, delta_rule
-from loramux_kernels.reference.sampling import sample
+from loramux_kernels.reference.sampling import logprobs, sample
 from loramux_kernels.reference.segmented import (
     adapter_rows,
     lora_expand,
@@ -27,9 +27,11 @@ from loramux_kernels.reference.segmented import (
 )
 
 CAPTURABLE = False
+IS_INVARIANT = False
 
 __all__ = [
     "CAPTURABLE",
+    "IS_INVARIANT",
     "activate_and_multiply",
     "adapter_rows",
     "add_rms_norm",
@@ -41,6 +43,7 @@ __all__ = [
     "gate_heads",
     "grouped_gemm",
     "linear",
+    "logprobs",
     "lora_expand",
     "lora_shrink",
     "lora_tile_rows",

@@ -141,7 +141,8 @@ def _batch_tiles(tiles: AttentionTiles) -> Iterator[Tensor]:
             yield decodes[:batch_size]
             decodes = decodes[batch_size:]
     if tiles.prefill:
-        yield from tiles.prefill.used()[:, None]
+        table = tiles.prefill.used()
+        yield from table[table[:, FIRST_KEY] == 0, None]
 
 
 def _lay_out(table: Tensor, kv: PagedKV, window: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,13 +12,12 @@ def multiplies_fp8(device: torch.device) -> bool:
     return False  # rounding the activations would cost accuracy here, and gain no speed
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor) -> Tensor:
     if not (x.is_cpu and 1 < len(x) <= 64):
-        return functional.linear(x, weight, bias)
+        return functional.linear(x, weight)
     # This way round, MKL on an AMD EPYC took half the time for 4 rows and a fifth less for 16, but
     # half as long again for 512.
-    product = (weight @ x.T).T.contiguous()
-    return product if bias is None else product.add_(bias)
+    return (weight @ x.T).T.contiguous()
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -45,7 +44,7 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def quantized_linear(x: Activations, weight: QuantizedWeight) -> Product:
-    product = linear(_as_multiplied(x), dequantize(weight, torch.float32), None)
+    product = linear(_as_multiplied(x), dequantize(weight, torch.float32))
     return Product(product.to(x.values.dtype))
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from loramux_kernels.interface import NO_TOKEN
+from loramux_kernels.interface import FIXED_POINT, NO_TOKEN
 
 _LOW_32_BITS = 0xFFFFFFFF
 
@@ -31,6 +31,10 @@ def sample(logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
     return torch.where(largest.isfinite(), tokens, NO_TOKEN).int()
 
 
+def logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    return logits.float().log_softmax(1).gather(1, token_ids)
+
+
 def _draw(logits: Tensor, options: Tensor, noise_keys: Tensor) -> Tensor:
     scores, floors = score_and_cut(logits, options, has_top_p=bool((options[:, 3] < 1).any()))
     scores = scores.masked_fill(scores < floors, -torch.inf)
@@ -45,6 +49,7 @@ def score_and_cut(logits: Tensor, options: Tensor, has_top_p: bool) -> tuple[Ten
     floors = scores.masked_fill(is_cut, 0).amin(1, keepdim=True)
     if has_top_p:
         ordered = scores.masked_fill(is_cut, -torch.inf).sort(dim=1, descending=True).values
-        last_kept = (ordered.softmax(1).cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
+        sums = (ordered.exp() * FIXED_POINT).long().cumsum(1)
+        last_kept = (sums[:, :-1] < top_p * sums[:, -1:]).sum(1, keepdim=True)
         floors = torch.where(top_p < 1, ordered.gather(1, last_kept).maximum(floors), floors)
     return scores, floors

@@ -46,15 +46,18 @@ class _Runs(NamedTuple):
     first_positions: Ints
 
 
-class _AttentionLists(NamedTuple):
-    """Layers whose heads are alike share their work lists."""
+class _AttentionList(NamedTuple):
+    """Layers whose heads are alike share a list for decodes and one for prefills."""
 
-    decode: str
-    prefill: str
-    decode_rows: int
-    prefill_rows: int
-    extra_decodes: int
+    name: str
+    is_prefill: bool
+    max_rows: int
+    max_extra_tiles: int
     arrivals: Tensor
+
+    def make(self, runs: _Runs) -> Ints:
+        whole = tiles.attention_tiles(*runs, self.max_rows)
+        return tiles.split_by_key(whole, self.max_extra_tiles, self.is_prefill)
 
 
 class BatchBuffer:
@@ -78,21 +81,15 @@ class BatchBuffer:
         self._long_rope_offset = parts.num_positions
         self._max_sequences = max_sequences = len(batch_slots.token_ids)
 
-        self._attention: dict[Heads, _AttentionLists] = {}
+        self._attention = {
+            heads: (_plan_attention(parts, heads, False), _plan_attention(parts, heads, True))
+            for heads in dict.fromkeys(layout.heads.values())
+        }
         capacities = {}
-        for heads in dict.fromkeys(layout.heads.values()):
-            group = heads.num_heads // heads.num_kv_heads
-            height = kernels.prefill_tile_rows(group, heads.head_dim, parts.dtype)
-            extra = tiles.max_extra_decode_tiles(heads.num_kv_heads)
-            num_decodes = max_sequences + MAX_DRAFT_ROWS + extra
-            arrivals = self._token_ids.new_zeros(num_decodes, heads.num_kv_heads)
-            heights = tiles.decode_tile_rows(group), height
-            names = _AttentionLists(
-                f"decode {heads}", f"prefill {heads}", *heights, extra, arrivals
-            )
-            self._attention[heads] = names
-            capacities[names.decode] = num_decodes
-            capacities[names.prefill] = max_sequences + max_rows // height
+        for decode, prefill in self._attention.values():
+            capacities[decode.name] = max_sequences + MAX_DRAFT_ROWS + decode.max_extra_tiles
+            num_prefills = max_sequences + max_rows // prefill.max_rows
+            capacities[prefill.name] = num_prefills + prefill.max_extra_tiles
         if self._states:
             capacities |= dict.fromkeys(("recurrent decode", "recurrent prefill"), max_sequences)
         lora_capacity = max_sequences + max_rows // kernels.lora_tile_rows(1)
@@ -141,12 +138,10 @@ class BatchBuffer:
         decodes = _Runs(*(column[single] for column in columns))
         prefills = _Runs(*(column[~single] for column in columns)) if shape.has_prefill else None
         lists = {}  # in the order of their regions
-        for heads, names in self._attention.items():
-            lists[names.decode] = tiles.decode_tiles(
-                *decodes, names.decode_rows, heads.num_kv_heads
-            )
+        for decode, prefill in self._attention.values():
+            lists[decode.name] = decode.make(decodes)
             if prefills:
-                lists[names.prefill] = tiles.prefill_tiles(*prefills, names.prefill_rows)
+                lists[prefill.name] = prefill.make(prefills)
         if self._states:
             lists["recurrent decode"] = tiles.sequence_tiles(*decodes)
             if prefills:
@@ -169,8 +164,8 @@ class BatchBuffer:
         row_slots = chunks.per_row(chunks.batch_slots)[rows]
         cells = [self._regions[name].start + rows for name in ("positions", "rope_rows")]
         batch_slots = [row_slots, row_slots]
-        for names in self._attention.values():
-            region, count = self._regions[names.decode], self._regions[f"{names.decode}_count"]
+        for decode, _ in self._attention.values():
+            region, count = self._regions[decode.name], self._regions[f"{decode.name}_count"]
             table = self._host[region].reshape(-1, TILE_COLUMNS)[: self._host[count.start]]
             moved, columns = tiles.position_cells(table, np.isin(table[:, BATCH_SLOT], row_slots))
             cells.append(region.start + moved * TILE_COLUMNS + columns)
@@ -210,13 +205,16 @@ class BatchBuffer:
         )
 
     def _view_attention(self, heads: Heads, shape: BatchShape) -> AttentionTiles:
-        names, prefill = self._attention[heads], None
-        num_programs = min(shape.num_rows, self._max_sequences) + names.extra_decodes
-        decode = self._list(names.decode, names.decode_rows, num_programs)
-        if shape.has_prefill:
-            num_programs = shape.num_rows // names.prefill_rows + 2
-            prefill = self._list(names.prefill, names.prefill_rows, num_programs)
-        return AttentionTiles(decode, prefill, names.arrivals, self._side_stream)
+        def view(each: _AttentionList, num_tiles: int) -> Tiles:
+            return self._list(each.name, each.max_rows, num_tiles + each.max_extra_tiles)
+
+        decode, prefill = self._attention[heads]
+        return AttentionTiles(
+            view(decode, min(shape.num_rows, self._max_sequences)),
+            view(prefill, shape.num_rows // prefill.max_rows + 2) if shape.has_prefill else None,
+            (decode.arrivals, prefill.arrivals),
+            self._side_stream,
+        )
 
     def _view_sequences(self, shape: BatchShape) -> SequenceTiles:
         decode = self._list("recurrent decode", 1, min(shape.num_rows, self._max_sequences))
@@ -226,3 +224,16 @@ class BatchBuffer:
     def _list(self, name: str, max_rows: int, num_programs: int) -> Tiles:
         table = self._device[self._regions[name]].view(-1, TILE_COLUMNS)
         return Tiles(table, self._device[self._regions[f"{name}_count"]], max_rows, num_programs)
+
+
+def _plan_attention(parts: Parts, heads: Heads, is_prefill: bool) -> _AttentionList:
+    group, kernels = heads.num_heads // heads.num_kv_heads, parts.kernels
+    tall = kernels.prefill_tile_rows(group, heads.head_dim, parts.dtype)
+    extra = 0 if kernels.IS_INVARIANT else tiles.max_extra_tiles(heads.num_kv_heads, is_prefill)
+    return _AttentionList(
+        f"{'prefill' if is_prefill else 'decode'} {heads}",
+        is_prefill,
+        tall if is_prefill else tiles.decode_tile_rows(group),
+        extra,
+        torch.zeros(max(2 * extra, 1), heads.num_kv_heads, dtype=torch.int32, device=parts.device),
+    )

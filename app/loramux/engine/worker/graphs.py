@@ -53,23 +53,26 @@ class StepGraphs:
         self, run: Callable[[Tensor, BatchShape], Tensor], hidden: Tensor, shapes: list[BatchShape]
     ) -> None:
         """`hidden` is [most rows, hidden size]: every graph's input and output."""
-        self._hidden = hidden
+        self._run, self._hidden = run, hidden
         self._shapes = sorted(shapes, key=lambda s: (s.num_rows, s.max_lora_rank, s.has_prefill))
         self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
-        memory = torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            # The largest first, so that the others fit in the memory that it leaves behind.
-            for shape in reversed(self._shapes):
-                rows = hidden[: shape.num_rows]
-                rows.copy_(run(rows, shape))  # compiles kernels and lets cuBLAS set itself up
-                stream.synchronize()
-                self._graphs[shape] = graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")
-                rows.copy_(run(rows, shape))
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # The largest first, so that the others fit in the memory that it leaves behind.
+        for shape in reversed(self._shapes):
+            with torch.cuda.stream(self._stream):
+                self._run_in_place(shape)  # compiles kernels and lets cuBLAS set itself up
+            self._stream.synchronize()
+            self._record(shape)
+
+    def forget(self) -> None:
+        """The addresses that they hold are about to change. Each is recorded anew when needed."""
+        self._graphs.clear()
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def reserve_memory(self) -> None:
+        """After `forget`: record the largest."""
+        self._record(self._shapes[-1])
 
     def find(self, needed: BatchShape) -> BatchShape | None:
         """The smallest captured shape that can run `needed` without paying for what it lacks."""
@@ -87,5 +90,21 @@ class StepGraphs:
         """The result is valid until the next replay."""
         rows = self._hidden[: len(embeddings)]
         rows.copy_(embeddings)
-        self._graphs[shape].replay()
+        (self._graphs.get(shape) or self._record(shape)).replay()
         return rows
+
+    def _record(self, shape: BatchShape) -> torch.cuda.CUDAGraph:
+        """Recording runs nothing, so it may happen in the middle of a step."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                self._run_in_place(shape)
+            finally:
+                graph.capture_end()
+        self._graphs[shape] = graph
+        return graph
+
+    def _run_in_place(self, shape: BatchShape) -> None:
+        rows = self._hidden[: shape.num_rows]
+        rows.copy_(self._run(rows, shape))

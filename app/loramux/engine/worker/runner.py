@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loramux.engine.scheduling.plan import Draft, Guidance, StepPlan
 from loramux.engine.worker.adapter_pages import AdapterPages
-from loramux.engine.worker.batch_buffer import BatchBuffer
+from loramux.engine.worker.batch_buffer import BatchBuffer, BatchShape
 from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.chunks import Chunks
 from loramux.engine.worker.copies import staged, to_device, to_host
@@ -83,7 +83,7 @@ class Runner:
         if self.graphs and captured:
             hidden = self.graphs.replay(self._embed(inputs, chunks), captured)
         else:
-            hidden = self._model(self._embed(inputs, chunks), self._buffer.view(needed))
+            hidden = self._run_eagerly(inputs, chunks, needed)
 
         logits, sampled, rows = None, hidden, chunks.sampled_rows
         if len(rows):
@@ -132,6 +132,9 @@ class Runner:
             done,
         )
 
+    def _run_eagerly(self, token_ids: Tensor, chunks: Chunks, shape: BatchShape) -> Tensor:
+        return self._model(self._embed(token_ids, chunks), self._buffer.view(shape))
+
     def _embed(self, token_ids: Tensor, chunks: Chunks) -> Tensor:
         tables = self._adapters.table_batch(EMBEDDING, chunks.per_row(chunks.slots))
         embeddings = self._model.embedding(token_ids, tables)
@@ -157,7 +160,7 @@ class Runner:
             self._batch_slots.top_counts[batch_slots[rows]],
         )
         logits = self._sampler.scored_logits(draw, chosen, batch_slots[rows])
-        return rows.tolist(), PendingLogprobs(
+        return rows.tolist(), self._sampler.score(
             logits, draw.token_ids[chosen].clamp(min=0), counts.tolist()
         )
 
@@ -173,7 +176,7 @@ class Runner:
             rows = hidden[chunks.first_rows[index] + start :][: len(token_ids)]
             logits = self._logits(rows, np.full(len(rows), chunks.slots[index]))
             counts = [occupant.params.prompt_logprobs or 0] * len(rows)
-            blocks.append(PendingLogprobs(logits, token_ids, counts))
+            blocks.append(self._sampler.score(logits, token_ids, counts))
         return blocks
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from loramux.engine.scheduling.plan import NewSequence
 from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.copies import to_device
+from loramux.engine.worker.likeliest import find_likeliest
+from loramux.engine.worker.logprobs import PendingLogprobs
 from loramux_kernels.interface import Kernels
 from loramux_kernels.reference.sampling import score_and_cut
 from loramux_kernels.tiles import Ints
@@ -63,6 +65,7 @@ class Sampler:
         self._penalties = np.zeros((max_sequences, 5), np.float32)
         self._is_penalised = np.zeros(max_sequences, bool)
         self._is_biased = np.zeros(max_sequences, bool)
+        self._each_bit = to_device(1 << np.arange(8, dtype=np.uint8), self._device)
 
     def admit(self, new: NewSequence) -> None:
         batch_slot, params, prompt_end = new.batch_slot, new.params, new.num_prompt_tokens
@@ -104,10 +107,13 @@ class Sampler:
         self._batch_slots.token_ids.view(-1).index_copy_(0, places, token_ids.clamp(min=0))
         return Draw(token_ids, raw_logits, logits, options)
 
+    def score(self, logits: Tensor, token_ids: Tensor, top_counts: list[int]) -> PendingLogprobs:
+        return PendingLogprobs(self._kernels, logits, token_ids, top_counts)
+
     def scored_logits(self, draw: Draw, rows: Tensor, batch_slots: Ints) -> Tensor:
         """Those whose softmax is to be reported, for some `rows`, which are of `batch_slots`."""
         if not self._reports_processed:
-            return draw.raw_logits[rows]
+            return draw.raw_logits if len(rows) == len(draw.logits) else draw.raw_logits[rows]
         logits, options = draw.logits[rows].float(), draw.options[rows]
         greedy = to_device(_KEEP_ALL, self._device)
         options = torch.where(options[:, :1] > 0, options, greedy)
@@ -156,40 +162,45 @@ class Sampler:
     def _penalise(
         self, logits: Tensor, batch_slots: Ints, positions: Ints, rows: NDArray[np.intp]
     ) -> None:
+        """It touches the logits of the tokens in each text, and no others."""
+        rows = rows[positions[rows] > self._penalties[batch_slots[rows], 3]]  # those with any
         if not len(rows):
             return
         length = int(positions[rows].max())
         indices = to_device(np.stack([rows, batch_slots[rows], positions[rows]]), self._device)
         penalties = to_device(self._penalties[batch_slots[rows]], self._device)
         repetition, presence, frequency, first_token, prompt_end = penalties.split(1, dim=1)
-        places = torch.arange(length, device=self._device)
-        exists = (places >= first_token) & (places < indices[2, :, None])
-        token_ids = self._batch_slots.token_ids[indices[1], :length].long().masked_fill_(~exists, 0)
-
-        chosen = logits[indices[0]]
-        in_text = torch.zeros_like(chosen).scatter_add_(1, token_ids, exists.float())
-        is_output = exists & (places >= prompt_end)
-        in_output = torch.zeros_like(chosen).scatter_add_(1, token_ids, is_output.float())
-        discouraged = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
-        chosen = torch.where(in_text > 0, discouraged, chosen)
-        logits[indices[0]] = chosen - frequency * in_output - presence * (in_output > 0)
+        (on_rows, on_slots, ends), places = (
+            indices[..., None],
+            torch.arange(length, device=self._device),
+        )
+        # Places outside a text stand for its last token, and repeats all write the same value.
+        exists = (places >= first_token) & (places < ends)
+        token_ids = self._batch_slots.token_ids[on_slots, torch.where(exists, places, ends - 1)]
+        chosen = logits[on_rows, token_ids]
+        chosen = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
+        if self._penalties[batch_slots[rows], 1:3].any():
+            output = token_ids.masked_fill(~exists | (places < prompt_end), -1).sort().values
+            counts = torch.searchsorted(output, token_ids, right=True)
+            counts -= torch.searchsorted(output, token_ids)
+            chosen = chosen - frequency * counts - presence * (counts > 0)
+        logits[on_rows, token_ids] = chosen
 
     def _apply_masks(self, logits: Tensor, masks: Mapping[int, Ints]) -> None:
         if not masks:
             return
-        rows = np.array(list(masks))
-        words = np.zeros((len(rows), -(-logits.shape[1] // 32)), np.int32)
+        words = np.zeros((len(masks), -(-logits.shape[1] // 32)), np.int32)
         for mask_row, mask in zip(words, masks.values(), strict=True):
             mask_row[: len(mask)] = mask[: len(mask_row)]
-        shifts = torch.arange(32, dtype=torch.int32, device=self._device)
-        bits = (to_device(words, self._device)[..., None] >> shifts) & 1
-        is_banned = bits.flatten(1)[:, : logits.shape[1]] == 0
-        device_rows = to_device(rows, self._device)
-        logits[device_rows] = logits[device_rows].masked_fill_(is_banned, -torch.inf)
+        allowed = logits.new_full((len(logits), words.shape[1]), -1, dtype=torch.int32)
+        allowed[to_device(np.array(list(masks)), self._device)] = to_device(words, self._device)
+        is_banned = allowed.view(torch.uint8)[..., None] & self._each_bit == 0
+        logits.masked_fill_(is_banned.flatten(1)[:, : logits.shape[1]], -torch.inf)
 
     def _set_top_k_floors(self, options: Tensor, logits: Tensor, top_k: NDArray[np.int64]) -> None:
         rows = np.flatnonzero((top_k > 0) & (top_k < logits.shape[1]))
         if len(rows):
             device_rows, last = to_device(np.stack([rows, top_k[rows] - 1]), self._device)
-            likeliest = logits[device_rows].topk(int(top_k[rows].max())).values
-            options[device_rows, 1] = likeliest.gather(1, last[:, None])[:, 0].float()
+            chosen = logits if len(rows) == len(logits) else logits[device_rows]
+            last_ids = find_likeliest(chosen, int(top_k[rows].max())).gather(1, last[:, None])
+            options[device_rows, 1] = chosen.gather(1, last_ids)[:, 0].float()

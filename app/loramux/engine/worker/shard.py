@@ -31,6 +31,7 @@ from loramux.engine.worker.medusa import Medusa
 from loramux.engine.worker.memory import Memory
 from loramux.engine.worker.pending import PendingResult
 from loramux.engine.worker.readers import Readers
+from loramux.engine.worker.row_by_row import RowByRowRunner
 from loramux.engine.worker.runner import Runner
 from loramux.engine.worker.sampler import Sampler
 from loramux.engine.worker.verifier import Verifier
@@ -74,6 +75,7 @@ class Shard:
         peers: Peers,
     ) -> None:
         started_s, spec = time.monotonic(), description.spec
+        parallel = dataclasses.replace(parallel, sums_in_order=settings.deterministic)
         self.device, self._parallel, self._peers = device, parallel, peers
         is_full, fp8_kv = settings.lora_sharding == "full", settings.kv_cache_dtype == "fp8"
         parts = Parts(
@@ -81,7 +83,7 @@ class Shard:
                 description, settings.random_weights, device, settings.quantization
             ),
             layout=ShardLayout(spec, parallel, is_full, fp8_kv),
-            kernels=_load_kernels(device),
+            kernels=_load_kernels(device, settings.deterministic),
             device=device,
             dtype=sizing.choose_dtype(settings.dtype, spec, device),
             num_positions=sizing.choose_model_len(settings, spec),
@@ -110,17 +112,20 @@ class Shard:
         )
         buffer = BatchBuffer(parts, self.pool, batch_slots, adapters, settings.max_batch_tokens)
         medusa = Medusa(parts, model.head, adapters, settings.max_draft_tokens)
-        self._record_graphs: Callable[[], StepGraphs | None] = lambda: None
+        graphs = None
         if parts.kernels.CAPTURABLE and device.type == "cuda":
             _compile_outside_graphs(parts, model, adapters)
             if settings.speculation != "off":
                 medusa.compile(parts.dtype)
             if settings.cuda_graphs and parallel.capturable:
-                self._record_graphs = partial(_capture, settings, parts, model, buffer)
+                graphs = _capture(settings, parts, model, buffer)
         sampler = Sampler(parts.kernels, batch_slots, settings.logprobs_mode != "raw_logprobs")
-        verifier, graphs = Verifier(batch_slots, buffer, medusa), self._record_graphs()
-        readers = Readers(parts, batch_slots, adapters)
-        self.runner = Runner(
+        verifier, readers = (
+            Verifier(batch_slots, buffer, medusa),
+            Readers(parts, batch_slots, adapters),
+        )
+        needs_single_rows = settings.deterministic and not parts.kernels.IS_INVARIANT
+        self.runner = (RowByRowRunner if needs_single_rows else Runner)(
             model, batch_slots, adapters, buffer, sampler, verifier, readers, graphs
         )
         self._memory = {
@@ -155,7 +160,8 @@ class Shard:
         """Nothing may be running, or in the pool."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self.runner.graphs = None
+        if self.runner.graphs:
+            self.runner.graphs.forget()
         for part in parts:
             self._memory[part].give_back()
         if self.device.type == "cuda":
@@ -167,12 +173,12 @@ class Shard:
         try:
             for part in parts:
                 self._memory[part].take()
+            if is_whole and self.runner.graphs:
+                self.runner.graphs.reserve_memory()
         except torch.OutOfMemoryError as error:
             failure = str(error)
         if failure := next(filter(None, self._peers.all_gather(failure)), None):
             self.give_back(parts)
-        elif is_whole:
-            self.runner.graphs = self._record_graphs()
         return failure
 
     def read(self, ref: AdapterRef) -> None:
@@ -198,16 +204,16 @@ class Shard:
         if self.fork_server:
             self.fork_server.close()
         # The graphs go first: NCCL's teardown waits for every graph that recorded a collective.
-        del self.runner, self.loader, self.pool, self._memory, self._record_graphs
+        del self.runner, self.loader, self.pool, self._memory
         self._parallel.close()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
 
-def _load_kernels(device: torch.device) -> Kernels:
+def _load_kernels(device: torch.device, is_deterministic: bool) -> Kernels:
     """Launch one now, so that a machine that cannot build them fails before the weights load."""
     try:
-        kernels = select_kernels(device)
+        kernels = select_kernels(device, is_deterministic)
         kernels.activate_and_multiply(Product(torch.zeros(1, 32, device=device)), SILU)
     except (RuntimeError, OSError, CalledProcessError) as error:
         if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
@@ -278,3 +284,4 @@ def _compile_outside_graphs(parts: Parts, model: Decoder, adapters: AdapterPages
         for vocab_size in (16, 17):  # Triton treats multiples of 16 apart
             logits = options.new_zeros(1, vocab_size, dtype=dtype)
             parts.kernels.sample(logits, options, token_ids.repeat(1, 2))
+            parts.kernels.logprobs(logits, token_ids[:, None].long())

@@ -73,8 +73,9 @@ class Attention:
         """The mean of the shards' mean squares is the whole's, even if they repeat KV heads."""
         held = self._qkv.projection.outputs
         parts = qkv.split_with_sizes([length(rows) for rows in held], dim=1)[:2]
-        squares = torch.stack([part.float().square().mean(1, keepdim=True) for part in parts])
-        squares = self._parallel.all_reduce(squares) / self._parallel.size
+        # In float64, which hides that torch's order of summing depends on the number of rows.
+        squares = torch.stack([part.double().square().mean(1, keepdim=True) for part in parts])
+        squares = self._parallel.all_reduce(squares.float()) / self._parallel.size
         for part, square, norm, rows in zip(parts, squares, self._norms, held[:2], strict=True):
             weight, eps, _ = norm.for_rows(adapters)
             part.copy_(part * torch.rsqrt(square + eps) * weight[..., rows])

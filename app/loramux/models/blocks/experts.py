@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from loramux.models.batch import AdapterBatch, Batch
 from loramux.models.blocks.linear import Adaptable, Linear, load_bias
@@ -80,8 +81,10 @@ class MixtureOfExperts:
         gate_up = self._gate_up(Activations(x.values[order // num_chosen]), rows, adapters)
         gated = self._kernels.activate_and_multiply(gate_up, self._spec.activation)
         outputs = self._kernels.finish_product(self._down(gated, rows, adapters))
-        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
-        return Product(torch.bmm(shares[:, None], by_token.unflatten(0, (-1, num_chosen)))[:, 0])
+        places = torch.empty_like(order)
+        places[order] = torch.arange(len(order), device=order.device)
+        by_token = places.view(-1, num_chosen)
+        return Product(embedding_bag(by_token, outputs, mode="sum", per_sample_weights=shares))
 
     def _route(self, x: Activations, adapters: AdapterBatch | None) -> tuple[Tensor, Tensor]:
         """Each token's experts, [rows, experts per token], and their shares of its output."""

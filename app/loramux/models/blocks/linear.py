@@ -93,16 +93,21 @@ class Linear(Adaptable):
     ) -> Product:
         """`x` is [rows, inputs]. `product` is W x, if the caller has its own."""
         if adapters is None:
-            return self.weight.multiply(x, self._bias)
+            return self.weight.multiply(x)._replace(bias=self._bias)
         delta = self.start_delta(x.values, adapters)
-        if not adapters.has_vectors:
-            return self.finish(product or self.weight.multiply(x, self._bias), delta)
-        y = self._kernels.finish_product(
-            self.finish(product or self.weight.multiply(x, None), delta)
-        )
-        # A gain is stored less 1.
-        y.addcmul_(y, self._vectors(adapters, self.projection.gain_entry, None))
-        return Product(y.add_(self._vectors(adapters, self.projection.bias_entry, self._bias)))
+        product = self.finish(product or self.weight.multiply(x), delta)
+        if adapters.has_vectors:
+            product = product._replace(delta=self._join_vectors(product, adapters))
+        return product._replace(bias=self._bias)
+
+    def _join_vectors(self, product: Product, adapters: AdapterBatch) -> Tensor:
+        """The delta with what gains and biases add. For a row without them it is unchanged."""
+        added = self._vectors(adapters, self.projection.bias_entry, self._bias)
+        if self._bias is not None:
+            added -= self._bias
+        gains = self._vectors(adapters, self.projection.gain_entry, None)  # stored less 1
+        added.addcmul_(self._kernels.finish_product(product), gains)
+        return added if product.delta is None else added.add_(product.delta)
 
     def _vectors(self, adapters: AdapterBatch, entry: int, default: Tensor | None) -> Tensor:
         default = self._zeros if default is None else default

@@ -117,7 +117,7 @@ class Head:
     def __call__(self, hidden: Tensor, tables: TableBatch | None) -> Tensor:
         """Return logits [rows, the batch's largest vocabulary], -inf past each row's own."""
         if tables is None:
-            return self._bound(self._join_shards(self._kernels.linear(hidden, self._weight, None)))
+            return self._bound(self._join_shards(self._kernels.linear(hidden, self._weight)))
         logits = self._adapted_logits(hidden, tables)
         if not self._layout.spec.logit_cap:
             return self._bound(logits)
@@ -135,10 +135,10 @@ class Head:
 
     def _adapted_logits(self, hidden: Tensor, tables: TableBatch) -> Tensor:
         layout, paged = self._layout, tables.adapters.paged
-        product = self._kernels.linear(hidden, self._weight, None)
+        product = self._kernels.linear(hidden, self._weight)
         for edit in tables.edits:
             if edit.replaces_table:
-                product[edit.rows] = _times_table(
+                product[edit.rows] = self._times_table(
                     hidden[edit.rows],
                     paged,
                     edit.slot,
@@ -154,16 +154,20 @@ class Head:
         entry = layout.token_row_entries[HEAD]
         for edit in tables.edits:
             if edit.token_ids is not None:
-                own = _times_table(hidden[edit.rows], paged, edit.slot, entry, len(edit.token_ids))
+                own = self._times_table(
+                    hidden[edit.rows], paged, edit.slot, entry, len(edit.token_ids)
+                )
                 logits[edit.rows, edit.token_ids] = own
         no_bias, slots = logits.new_zeros(layout.spec.vocab_size), tables.adapters.slots
         biases = self._kernels.adapter_rows(no_bias, paged, slots, layout.head_bias_entry, None)
         logits[:, : len(no_bias)] += biases
         return logits
 
-
-def _times_table(x: Tensor, paged: PagedAdapters, slot: int, entry: int, num_rows: int) -> Tensor:
-    """x @ table.T, for a table in an adapter's pages."""
-    slots = torch.full((1,), slot, device=x.device)
-    blocks = torch.arange(num_rows, device=x.device).split(_TABLE_ROWS_AT_ONCE)
-    return torch.cat([x @ paged.read(slots, entry, rows, x.shape[1]).T for rows in blocks], dim=1)
+    def _times_table(
+        self, x: Tensor, paged: PagedAdapters, slot: int, entry: int, num_rows: int
+    ) -> Tensor:
+        """x @ table.T, for a table in an adapter's pages."""
+        slots = torch.full((1,), slot, device=x.device)
+        blocks = torch.arange(num_rows, device=x.device).split(_TABLE_ROWS_AT_ONCE)
+        tables = (paged.read(slots, entry, rows, x.shape[1]).contiguous() for rows in blocks)
+        return torch.cat([self._kernels.linear(x, table) for table in tables], dim=1)

@@ -37,7 +37,7 @@ class Weight(Protocol):
     takes_fp8: bool
     """Whether it multiplies FP8 activations. It rounds any that come without their codes."""
 
-    def multiply(self, x: Activations, bias: Tensor | None) -> Product: ...
+    def multiply(self, x: Activations) -> Product: ...
 
     def multiply_experts(self, x: Activations, rows: ExpertRows) -> Tensor: ...
 
@@ -51,8 +51,8 @@ class DenseWeight:
     def __init__(self, kernels: Kernels, tensor: Tensor) -> None:
         self._kernels, self.tensor, self.num_outputs = kernels, tensor, tensor.shape[-2]
 
-    def multiply(self, x: Activations, bias: Tensor | None) -> Product:
-        return Product(self._kernels.linear(x.values, self.tensor, bias))
+    def multiply(self, x: Activations) -> Product:
+        return Product(self._kernels.linear(x.values, self.tensor))
 
     def multiply_experts(self, x: Activations, rows: ExpertRows) -> Tensor:
         return self._kernels.grouped_gemm(x.values, self.tensor, rows.tiles)
@@ -68,8 +68,8 @@ class PackedWeight:
         self._kernels, self._packed = kernels, packed
         self.num_outputs, self.takes_fp8 = packed.num_outputs, takes_fp8
 
-    def multiply(self, x: Activations, bias: Tensor | None) -> Product:
-        return self._kernels.quantized_linear(self._prepare(x), self._packed)._replace(bias=bias)
+    def multiply(self, x: Activations) -> Product:
+        return self._kernels.quantized_linear(self._prepare(x), self._packed)
 
     def multiply_experts(self, x: Activations, rows: ExpertRows) -> Tensor:
         return self._kernels.quantized_grouped_gemm(self._prepare(x), self._packed, rows.tiles)
@@ -96,8 +96,8 @@ class ReorderedWeight:
         self._weight, self._inputs, self._num_inputs = weight, inputs, num_inputs
         self.num_outputs = weight.num_outputs
 
-    def multiply(self, x: Activations, bias: Tensor | None) -> Product:
-        return self._weight.multiply(Activations(x.values.index_select(1, self._inputs)), bias)
+    def multiply(self, x: Activations) -> Product:
+        return self._weight.multiply(Activations(x.values.index_select(1, self._inputs)))
 
     def multiply_experts(self, x: Activations, rows: ExpertRows) -> Tensor:
         gathered = x.values.gather(1, self._inputs[rows.experts])
@@ -116,9 +116,9 @@ class SideBySideWeight:
         self.num_outputs = sum(each.num_outputs for each in slices)
         self.takes_fp8 = any(each.takes_fp8 for each in slices)
 
-    def multiply(self, x: Activations, bias: Tensor | None) -> Product:
-        products = [self._kernels.finish_product(each.multiply(x, None)) for each in self._slices]
-        return Product(torch.cat(products, dim=1), bias=bias)
+    def multiply(self, x: Activations) -> Product:
+        products = [self._kernels.finish_product(each.multiply(x)) for each in self._slices]
+        return Product(torch.cat(products, dim=1))
 
     def multiply_experts(self, x: Activations, rows: ExpertRows) -> Tensor:
         return torch.cat([each.multiply_experts(x, rows) for each in self._slices], dim=1)

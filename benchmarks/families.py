@@ -22,16 +22,20 @@ NUM_ADAPTERS, MAX_MODEL_LEN = 64, 8192
 
 CASES: dict[str, dict[str, Any]] = {
     "qwen3.5-9b": {
-        "architectures": ["Qwen3_5ForCausalLM"],
-        "model_type": "qwen3_5_text",
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_value_heads": 32,
-        "vocab_size": 248320,
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": {
+            "model_type": "qwen3_5_text",
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "linear_num_value_heads": 32,
+            "vocab_size": 248320,
+        },
+        "vision_config": {"out_hidden_size": 4096},
     },
     "gemma3-12b": {
         "architectures": ["Gemma3ForCausalLM"],
@@ -61,28 +65,43 @@ CASES: dict[str, dict[str, Any]] = {
         "quantization_config": {"quant_method": "mxfp4"},
     },
 }
+# Its KV is what the card has left beside the weights and slots, or for gpt-oss twice what W needs.
+FOR_VLLM: dict[str, dict[str, Any]] = {
+    "qwen3.5-9b": {
+        "kv_cache_memory_bytes": 40 * 2**30,
+        "lora_target_modules": None,  # left to the peer's seven, it would skip a delta net's
+        "language_model_only": True,
+        "gdn_prefill_backend": "triton",
+    },
+    "gemma3-12b": {"kv_cache_memory_bytes": 40 * 2**30},
+    "gpt-oss-20b": {
+        "kv_cache_memory_bytes": 12 * 2**30,
+        "lora_target_modules": list(fixtures.PROJECTIONS[:4]),
+    },
+}
 
 
 def list_linear_layers(config: dict[str, Any]) -> fixtures.ModuleShapes:
     """As transformers builds them, but without memory."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    fields = {name: value for name, value in config.items() if name != "quantization_config"}
+    text, prefix = config.get("text_config", config), "language_model." * ("text_config" in config)
+    fields = {name: value for name, value in text.items() if name != "quantization_config"}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     shapes = defaultdict(list)
     for path, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            shapes[module.out_features, module.in_features].append(path)
+            shapes[module.out_features, module.in_features].append(prefix + path)
     return shapes
 
 
-def start(model: Path, folders: dict[str, Path], with_vllm: bool) -> Generate:
+def start(name: str, folders: dict[str, Path], with_vllm: bool) -> Generate:
+    model = fixtures.write_model(name, CASES[name] | {"dtype": "bfloat16"})
     if with_vllm:
         from benchmarks.vllm_peer import Peer
 
-        # Left to the peer's seven projections, it would skip a delta net's.
-        settings = dict(model=str(model), max_model_len=MAX_MODEL_LEN, lora_target_modules=None)
+        settings = dict(model=str(model), max_model_len=MAX_MODEL_LEN, **FOR_VLLM[name])
         return Peer(len(folders), folders, **settings)
     from benchmarks.ours import Subject
 
@@ -94,9 +113,8 @@ def measure(folder: Path, name: str, with_vllm: bool) -> None:
     names = [fixtures.adapter_name(number) for number in range(NUM_ADAPTERS)]
     shapes = list_linear_layers(CASES[name])
     folders = fixtures.write_factors(fixtures.ROOT / name / "adapters", shapes, names)
-    model = fixtures.write_model(name, CASES[name] | {"dtype": "bfloat16"})
     started_s = time.perf_counter()
-    generate = start(model, folders, with_vllm)
+    generate = start(name, folders, with_vllm)
     report["start-up, s"] = round(time.perf_counter() - started_s, 1)
 
     short = enumerate(draw_jobs("W", 1, seed=-1)[: 2 * len(names)])  # pages in every adapter
@@ -106,6 +124,8 @@ def measure(folder: Path, name: str, with_vllm: bool) -> None:
     jobs = draw_jobs("W", len(names))
     num_tokens = sum(job.output_len for job in jobs)
     report["W, output tokens/s"] = round(num_tokens / timed(generate, jobs)[0])
+    if with_vllm:
+        return
     bare = [job._replace(adapter=None) for job in jobs]
     report["W without adapters, output tokens/s"] = round(num_tokens / timed(generate, bare)[0])
     for size in DECODE_BATCHES:

@@ -90,15 +90,21 @@ def write_adapters(
     names: Iterable[str],
     lora_rank: int = 16,
     targets: Sequence[str] = PROJECTIONS,
+    num_labels: int = 0,
 ) -> dict[str, Path]:
     """Write PEFT folders, each with weights of its own, and return them by name."""
-    return write_factors(folder, _module_shapes(config, targets), names, lora_rank)
+    score = torch.randn(num_labels, config["hidden_size"]) if num_labels else None
+    return write_factors(folder, _module_shapes(config, targets), names, lora_rank, score)
 
 
 def write_factors(
-    folder: Path, shapes: ModuleShapes, names: Iterable[str], lora_rank: int = 16
+    folder: Path,
+    shapes: ModuleShapes,
+    names: Iterable[str],
+    lora_rank: int = 16,
+    score: torch.Tensor | None = None,
 ) -> dict[str, Path]:
-    """The same for any modules."""
+    """The same for any modules. With a `score` head they are classifiers."""
     targets = sorted({path.rpartition(".")[2] for paths in shapes.values() for path in paths})
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -107,7 +113,7 @@ def write_factors(
         if (adapter / "adapter_config.json").exists():
             return adapter
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        tensors = {}
+        tensors = {} if score is None else {"base_model.model.score.weight": score}
         for (outputs, inputs), paths in shapes.items():
             for factor, shape, deviation in (
                 ("lora_A", (lora_rank, inputs), inputs**-0.5),
@@ -120,6 +126,7 @@ def write_factors(
         adapter.mkdir(parents=True, exist_ok=True)
         save_file(tensors, adapter / "adapter_model.safetensors")
         settings = {"r": lora_rank, "lora_alpha": lora_rank, "target_modules": targets}
+        settings |= {} if score is None else {"task_type": "SEQ_CLS"}
         (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **settings}))
         return adapter
 

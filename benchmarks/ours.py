@@ -41,6 +41,7 @@ class Subject:
     def __init__(self, model: Path, **settings: Any) -> None:
         self.llm = LLM(model, **{"random_weights": True, "prefix_cache": False, **settings})
         self.engine = self.llm._engine
+        gc.freeze()  # as a server's replica does, and vLLM
 
     def __call__(self, jobs: Sequence[Job], **sampling: Any) -> list[list[int]]:
         options = {"temperature": 0, "ignore_eos": True, **sampling}
@@ -65,6 +66,7 @@ class Subject:
     def close(self) -> None:
         self.llm.close()
         del self.engine
+        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
 

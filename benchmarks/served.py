@@ -1,6 +1,7 @@
 """Workload W as text over HTTP, under `serve run`: `python -m benchmarks.served OUT.json`."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -26,8 +27,8 @@ START_TIMEOUT_S = 300
 
 
 @contextmanager
-def serve_run(settings: dict[str, Any]) -> Iterator[str]:
-    """Run `serve_config.yaml` with these settings on a private Ray, and yield its URL."""
+def serve_run(settings: dict[str, Any]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Run `serve_config.yaml` with `settings` on a private Ray. Yields its URL and environment."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     config = yaml.safe_load((Path(__file__).parent.parent / "serve_config.yaml").read_text())
@@ -38,13 +39,11 @@ def serve_run(settings: dict[str, Any]) -> Iterator[str]:
         make_ray_home(Path(folder))
         kernel_cache = os.environ.get("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
         private = {"HOME": folder, "RAY_ADDRESS": "local", "TRITON_CACHE_DIR": kernel_cache}
-        server = subprocess.Popen(
-            ["serve", "run", f"{folder}/config.yaml"],
-            env=os.environ | LOOPBACK_ENVIRONMENT | PRODUCTION | private,
-        )
+        environment = os.environ | LOOPBACK_ENVIRONMENT | PRODUCTION | private
+        server = subprocess.Popen(["serve", "run", f"{folder}/config.yaml"], env=environment)
         try:
             wait_until_healthy(f"http://127.0.0.1:{port}", server)
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://127.0.0.1:{port}", environment | {"RAY_ADDRESS": "auto"}
         finally:
             server.send_signal(signal.SIGINT)
             server.wait(60)
@@ -75,7 +74,7 @@ def main(report: Report) -> None:
         "ingress_replicas": 2,
     }
     started_s = time.perf_counter()
-    with serve_run(settings) as url:
+    with serve_run(settings) as (url, environment):
         report["start-up of serve run, s"] = round(time.perf_counter() - started_s, 1)
         for jobs in (short_prompts(list(folders) * 4, 4), workload("uniform:64")):
             requests = [(str(job.adapter), job.prompt, job.output_len) for job in jobs]
@@ -92,6 +91,9 @@ def main(report: Report) -> None:
         (replica,) = httpx.get(f"{url}/v1/status").json()["replicas"]
         if replica["adapters"]["pool"] != len(folders):
             raise RuntimeError(f"The {len(folders)} adapters were not all different and resident")
+        command = [sys.executable, "-m", "benchmarks.push", url]
+        printed = subprocess.check_output(command, env=environment).splitlines()[-1]
+        report["pushes under R: s until loaded, and until the first token"] = json.loads(printed)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""What speculation gains: `python -m benchmarks.speculation OUT.json`.
+"""What speculation gains: `python -m benchmarks.speculation OUT.json [--vllm]`.
 
 On a CPU it measures real guesses, on SmolLM2. On a GPU it measures speed, at an 8B Llama's shape.
 Random weights accept nothing real, so there the guesses are predictions that are right at a stated
 rate. The temperature is so high that the seed alone decides the tokens, whatever rounding does.
+vLLM has no predictions, so its n-gram drafts are accepted at the same rate by its own setting.
 """
 
 import random
@@ -18,9 +19,11 @@ from typing import Any
 import torch
 import yaml
 
-from benchmarks import fixtures
+from benchmarks import fixtures, traffic
 from benchmarks.measure import Job, Report, short_prompts, workload
 from loramux import LLM, Completion, SamplingParams
+from loramux.bench.traffic import GREEDY, TrafficRequest
+from loramux.config import EngineSettings
 from loramux.demo import DEMO_ADAPTERS
 
 NUM_RUNS, OUTPUT_LEN = 3, 256
@@ -52,10 +55,12 @@ def not_speculating(llm: LLM) -> Iterator[None]:
     scheduler._speculator = speculator
 
 
-def compare(llm: LLM, run: Callable[[], list[Completion]]) -> dict[str, Any]:
+def compare(
+    llm: LLM, run: Callable[[], list[Completion]], num_runs: int = NUM_RUNS
+) -> dict[str, Any]:
     """Plain and speculative runs in turns, each of which starts with nothing learnt."""
     scheduler, seconds = llm._engine._scheduler, {"plain": [], "auto": []}
-    for _ in range(NUM_RUNS):
+    for _ in range(num_runs):
         with not_speculating(llm):
             started_s, expected = time.perf_counter(), run()
             seconds["plain"].append(time.perf_counter() - started_s)
@@ -116,6 +121,7 @@ def generate(
 
 def measure_speed(report: Report, llm: LLM, saturating: Sequence[Job]) -> None:
     names, rng = list(llm.adapters), random.Random(0)
+    generate(llm, short_prompts(names, 2))  # pages in every adapter
     for size in (1, 16):
         jobs = short_prompts(names[:size], OUTPUT_LEN)
         truths = [result.token_ids for result in generate(llm, jobs)]
@@ -123,7 +129,33 @@ def measure_speed(report: Report, llm: LLM, saturating: Sequence[Job]) -> None:
             predictions = [[t if rng.random() < share else t ^ 1 for t in each] for each in truths]
             run = partial(generate, llm, jobs, predictions)
             report[f"batch {size}, {share:.0%} right"] = compare(llm, run)
-    report["W, 64 adapters"] = compare(llm, partial(generate, llm, saturating))
+    report["W, 64 adapters"] = compare(llm, partial(generate, llm, saturating), num_runs=1)
+
+
+def measure_vllm(report: Report) -> None:
+    from benchmarks.vllm_peer import Peer
+
+    share, depth = SHARES_RIGHT[0], EngineSettings().max_draft_tokens
+    drafting = {
+        "method": "ngram",
+        "num_speculative_tokens": depth,
+        "prompt_lookup_min": 1,  # so that nearly every step has a draft
+        "prompt_lookup_max": 4,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": [share**place for place in range(1, depth + 1)],
+    }
+    folders = fixtures.llama_adapters(range(16))
+    peer = Peer(len(folders), folders, speculative_config=drafting, kv_cache_memory_bytes=2**31)
+    for size in (1, 16):
+        jobs, samples = short_prompts(list(folders)[:size], OUTPUT_LEN), []
+        requests = [TrafficRequest(job.prompt, OUTPUT_LEN, i) for i, job in enumerate(jobs)]
+        for _ in range(NUM_RUNS + 1):
+            streams = traffic.run(peer, requests, GREEDY)
+            samples.append(size * OUTPUT_LEN / max(each.times_s[-1] for each in streams))
+        report[f"batch {size}, {share:.0%} right"] = {
+            "tokens a step": round(size * OUTPUT_LEN / sum(len(s.times_s) for s in streams), 2),
+            "tokens/s": round(statistics.median(samples[1:]), 1),
+        }
 
 
 def main(report: Report) -> None:
@@ -139,4 +171,7 @@ def main(report: Report) -> None:
 
 
 if __name__ == "__main__":
-    main(Report(Path(sys.argv[1])))
+    if "--vllm" in sys.argv:
+        measure_vllm(Report(Path(sys.argv[1]), "vllm"))
+    else:
+        main(Report(Path(sys.argv[1])))

@@ -107,7 +107,9 @@ class Kernels(Protocol):
     CAPTURABLE: bool
     """Whether no kernel waits for the device, so that a CUDA graph can record them."""
     IS_INVARIANT: bool
-    """Whether a token's bits are the same in any batch and chunk, if no keys are split."""
+    """Whether a token's bits are the same in any batch and any chunk."""
+    SPLITS_KEYS: bool
+    """Whether attention's lists may divide a row's keys among several tiles."""
 
     def lora_tile_rows(self, num_rows: int) -> int:
         """The best height for LoRA tiles in a batch of `num_rows`."""

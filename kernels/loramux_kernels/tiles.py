@@ -14,13 +14,14 @@ from torch import Tensor
 
 Ints = NDArray[np.int32]
 
-TILE_COLUMNS = 8
+TILE_COLUMNS = 9
 FIRST_ROW, NUM_ROWS = 0, 1
 # In LoRA and expert tiles. A shrink tile covers the ranks from START up to END. An expand tile
 # covers the lines from START up to END in each group of EXPAND_LINES lines of the output.
 SLOT, EXPERT, START, END = 2, 3, 4, 5
-# In attention tiles. Long work is cut by key into NUM_SPLITS tiles, the first at FIRST_SPLIT.
-BATCH_SLOT, FIRST_POSITION, FIRST_KEY, END_KEY, FIRST_SPLIT, NUM_SPLITS = 2, 3, 4, 5, 6, 7
+# In attention tiles. The NUM_SPLITS tiles from FIRST_SPLIT on have the same rows and other keys.
+# If ONLY_ROW is not 0, the keys belong to that one of the rows, counted from 1.
+BATCH_SLOT, FIRST_POSITION, FIRST_KEY, END_KEY, FIRST_SPLIT, NUM_SPLITS, ONLY_ROW = range(2, 9)
 
 RANK_BLOCK = 16
 """Ranks in one matrix product: the least that tensor cores take."""
@@ -35,8 +36,7 @@ NO_EXPERT = 2**31 - 1
 
 # About two for each of an H100's 132 multiprocessors. With 512, merging the splits of one sequence
 # of 16,000 tokens added 0.7 ms to an 8B Llama's step.
-_BUSY_PROGRAMS = 256
-_KEY_BLOCK = 128
+BUSY_PROGRAMS = 256
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ def pieces(lengths: Ints, piece_length: int) -> tuple[Ints, Ints]:
     return owners, offsets.astype(np.int32)
 
 
-def _row_tiles(first_rows: Ints, num_rows: Ints, max_rows: int) -> tuple[Ints, Ints, Ints]:
+def row_tiles(first_rows: Ints, num_rows: Ints, max_rows: int) -> tuple[Ints, Ints, Ints]:
+    """Cut runs of rows into tiles; return those, with each one's run and its offset there."""
     owners, offsets = pieces(num_rows, max_rows)
     table = np.zeros((len(owners), TILE_COLUMNS), np.int32)
     table[:, FIRST_ROW] = first_rows[owners] + offsets
@@ -101,7 +102,7 @@ def lora_tiles(row_slots: Ints, slot_ranks: Ints, max_rows: int) -> tuple[Ints, 
     """
     first_rows = np.flatnonzero(np.diff(row_slots, prepend=-1)).astype(np.int32)
     num_rows = np.diff(first_rows, append=len(row_slots))
-    table, owners, _ = _row_tiles(first_rows, num_rows, max_rows)
+    table, owners, _ = row_tiles(first_rows, num_rows, max_rows)
     table[:, SLOT] = row_slots[first_rows[owners]]
     table = table[np.argsort(-slot_ranks[table[:, SLOT]], kind="stable")]
     lora_ranks = slot_ranks[table[:, SLOT]]
@@ -122,28 +123,16 @@ def matrix_tiles(row_slots: Ints, row_matrices: Ints, height: int, max_rows: int
     """Return a shrink list for whole paged matrices of `height` rows, numbered as experts are."""
     changes = np.diff(row_slots, prepend=-1) | np.diff(row_matrices, prepend=-1)
     first_rows = np.flatnonzero(changes).astype(np.int32)
-    table, owners, _ = _row_tiles(first_rows, np.diff(first_rows, append=len(row_slots)), max_rows)
+    table, owners, _ = row_tiles(first_rows, np.diff(first_rows, append=len(row_slots)), max_rows)
     table[:, SLOT], table[:, EXPERT] = (
         row_slots[first_rows[owners]],
         row_matrices[first_rows[owners]],
     )
-    step = -(-height // (_BUSY_PROGRAMS * RANK_BLOCK)) * RANK_BLOCK
+    step = -(-height // (BUSY_PROGRAMS * RANK_BLOCK)) * RANK_BLOCK
     owners, starts = pieces(np.full(len(table), height), step)
     table = table[owners]
     table[:, START], table[:, END] = starts, starts + step
     return table
-
-
-def attention_tiles(
-    first_rows: Ints, num_rows: Ints, batch_slots: Ints, first_positions: Ints, max_rows: int
-) -> Ints:
-    """Return an attention list, the longest work first."""
-    table, owners, offsets = _row_tiles(first_rows, num_rows, max_rows)
-    table[:, BATCH_SLOT] = batch_slots[owners]
-    table[:, FIRST_POSITION] = first_positions[owners] + offsets
-    table[:, END_KEY] = table[:, FIRST_POSITION] + table[:, NUM_ROWS]
-    table[:, NUM_SPLITS] = 1
-    return table[np.argsort(-table[:, END_KEY], kind="stable")]
 
 
 def sequence_tiles(
@@ -154,44 +143,3 @@ def sequence_tiles(
     table[:, FIRST_ROW], table[:, NUM_ROWS] = first_rows, num_rows
     table[:, BATCH_SLOT], table[:, FIRST_POSITION] = batch_slots, first_positions
     return table
-
-
-def decode_tile_rows(queries_per_kv_head: int) -> int:
-    """A product on tensor cores has 16 queries at least, so this many tokens cost as one."""
-    return max(16 // queries_per_kv_head, 1)
-
-
-def max_extra_tiles(num_kv_heads: int, is_prefill: bool) -> int:
-    """How many tiles `split_by_key` may add. Splits come first, and are at most twice as many."""
-    return -(-_BUSY_PROGRAMS // num_kv_heads // (2 if is_prefill else 1))
-
-
-def split_by_key(whole: Ints, max_extra: int, is_prefill: bool) -> Ints:
-    """Cut each tile that has more than its share of the list's keys.
-
-    So a small batch, one long context, or a short chunk after a long prefix still fills the GPU.
-    """
-    lengths = whole[:, END_KEY]
-    share = int(lengths.sum()) // max_extra if max_extra else EVERYTHING
-    # A prefill's splits are eight times as tall, and so cost more to merge.
-    keys_per_split = max(share // _KEY_BLOCK + 1, 6 if is_prefill else 2) * _KEY_BLOCK
-    if not len(whole) or lengths[0] <= keys_per_split:
-        return whole
-    owners, first_keys = pieces(lengths, keys_per_split)
-    table = whole[owners]
-    table[:, FIRST_KEY] = first_keys
-    table[:, END_KEY] = np.minimum(first_keys + keys_per_split, lengths[owners])
-    table[:, FIRST_SPLIT] = np.arange(len(owners)) - first_keys // keys_per_split
-    table[:, NUM_SPLITS] = -(-lengths[owners] // keys_per_split)
-    return table
-
-
-def position_cells(
-    table: Ints, moves: NDArray[np.bool_]
-) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The rows and columns of a decode list that grow when the tiles in `moves` run later on."""
-    grows = np.zeros(table.shape, bool)
-    grows[:, FIRST_POSITION] = moves
-    grows[:, END_KEY] = moves & (table[:, END_KEY] == table[:, FIRST_POSITION] + table[:, NUM_ROWS])
-    rows, columns = grows.nonzero()
-    return rows, columns

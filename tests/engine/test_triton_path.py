@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.engine.checks import GREEDY, TOLERANCE, small_llm
+from loramux_kernels import attention_lists
+from loramux_kernels.tiles import ONLY_ROW
+from tests.engine.checks import GREEDY, TOLERANCE, assert_same, small_llm
 from tests.engine.padding import pad_as_graphs_do
 from tests.kernels.fixtures import gpu
 from tests.zoo import cached_zoo
@@ -39,3 +41,25 @@ def test_interpreted_kernels_match_peft(case, monkeypatch):
         )
     assert result.token_ids == prompt.reference.token_ids[:2]
     assert result.logprobs == pytest.approx(prompt.reference.logprobs[:2], abs=TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_samples_of_one_prompt_read_it_together_and_answer_as_alone(monkeypatch):
+    base, prompt = cached_zoo().base("llama"), [10 + i * 7 % 290 for i in range(280)]
+    prompts = [[*prompt, 11 + i] for i in range(5)] + [prompt[:40]]
+    params = GREEDY.model_copy(update={"max_tokens": 3})
+    with small_llm(base, prefix_cache=False) as llm:
+        expected = llm.generate(prompts, params)
+    sizes, share = [], attention_lists.share_prefixes
+
+    def spy(*arguments):
+        sizes.extend(share(*arguments)[:, ONLY_ROW])
+        return share(*arguments)
+
+    monkeypatch.setattr(attention_lists, "share_prefixes", spy)
+    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda *_: gpu)
+    with small_llm(base) as llm:
+        for result, alone in zip(llm.generate(prompts, params), expected, strict=True):
+            assert_same(result, alone)
+    assert max(sizes) > 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from loramux_kernels import reference, tiles
+from loramux_kernels import attention_lists, reference, tiles
 from loramux_kernels.interface import AttentionTiles, HeadNorms, QkvLayout, TokenPlaces
 from loramux_kernels.operands import FP8, Product
 from loramux_kernels.paging import PagedKV
@@ -56,6 +56,7 @@ def check_attention(
     first_page=0,
     kv_dtype=None,
     decodes_up_to=1,
+    common=(),
     **options,
 ):
     num_heads, num_kv_heads, head_dim = heads
@@ -64,10 +65,14 @@ def check_attention(
         (cached + lengths).tolist(), num_kv_heads, head_dim, kv_dtype or dtype, first_page
     )
     queries = randn(int(lengths.sum()), num_heads, head_dim, dtype=dtype)
-    expected = []
+    expected, stored, common_keys = [], None, np.zeros(len(queries), np.int32)
+    common_keys[: len(common)] = common  # of decodes, which come first
     for batch_slot, own_queries in enumerate(queries.split(lengths.tolist())):
         positions = torch.arange(sum(chunks[batch_slot]), device=DEVICE)
-        stored = randn(len(positions), num_kv_heads, 2, head_dim, dtype=dtype)
+        earlier, stored = stored, randn(len(positions), num_kv_heads, 2, head_dim, dtype=dtype)
+        if num_common := int(common_keys[batch_slot]):
+            stored[:num_common], shared = earlier[:num_common], slice(num_common // PAGE_TOKENS)
+            kv.block_tables[batch_slot, shared] = kv.block_tables[batch_slot - 1, shared]
         pages = kv.block_tables[batch_slot, positions // PAGE_TOKENS].long()
         place = pages, slice(None), slice(None), positions % PAGE_TOKENS
         if kv_dtype == FP8:
@@ -87,15 +92,20 @@ def check_attention(
         lengths <= decodes_up_to,
     )
     height = kernels.prefill_tile_rows(num_heads // num_kv_heads, head_dim, dtype)
-    rows = tiles.decode_tile_rows(num_heads // num_kv_heads)
+    rows = attention_lists.decode_tile_rows(num_heads // num_kv_heads)
     lists, arrivals = [], []
     for is_prefill, chosen, max_rows in ((False, one, rows), (True, ~one, height)):
         runs = (column[chosen] for column in (first_rows, lengths, batch_slots, cached))
-        extra = tiles.max_extra_tiles(num_kv_heads, is_prefill)
-        table = tiles.split_by_key(tiles.attention_tiles(*runs, max_rows), extra, is_prefill)
+        table = attention_lists.whole_tiles(*runs, max_rows)
+        if kernels.SPLITS_KEYS:
+            table = attention_lists.share_prefixes(table, common_keys, max_rows)
+            extra = attention_lists.max_extra_tiles(num_kv_heads, is_prefill)
+            table = attention_lists.split_by_key(table, extra, is_prefill)
         lists.append(Tiles.of(table, max_rows, DEVICE))
-        arrivals.append(torch.zeros(2 * extra, num_kv_heads, dtype=torch.int32, device=DEVICE))
-    assert any((each.table[:, tiles.NUM_SPLITS] > 1).any() for each in lists)
+        arrivals.append(torch.zeros(len(table) + 1, num_kv_heads, dtype=torch.int32, device=DEVICE))
+    made = torch.cat([each.table for each in lists])
+    assert (made[:, tiles.NUM_SPLITS] > 1).any() == kernels.SPLITS_KEYS
+    assert made[:, tiles.ONLY_ROW].any() == common_keys.any()
     work = AttentionTiles(*lists, tuple(arrivals))
 
     def run():
@@ -124,6 +134,15 @@ def test_a_decode_attends_with_its_drafts_across_splits(kernels, window):
 @pytest.mark.parametrize("window", [0, 12])
 def test_a_short_chunk_after_a_long_prefix_is_split_by_key(kernels, window):
     check_attention(kernels, [(760, 20), (3, 1), (130, 9)], torch.float16, window=window)
+
+
+def test_decodes_read_a_common_prefix_together():
+    """A chain that is longer than a tile, one that is linked to it by less, and a row alone."""
+    common = [0, 336, 336, 336, 336, 256, 400, 0]
+    chunks = [(length, 1) for length in (336, 340, 700, 350, 341, 400, 420, 20)]
+    check_attention(
+        gpu, [*chunks, (0, 3)], torch.float32, (4, 1, 16), common=common, sinks=randn(4)
+    )
 
 
 @each_backend
@@ -234,7 +253,7 @@ def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(
 ):
     qkv, positions = randn(6, 4 * 32, dtype=dtype), ints(list(range(6)))
     places, cos_sin = TokenPlaces(ints([0] * 6), positions, positions), randn(6, 32)
-    table = tiles.attention_tiles(*np.array([[0], [6], [0], [0]], np.int32), 8)
+    table = attention_lists.whole_tiles(*np.array([[0], [6], [0], [0]], np.int32), 8)
     work = AttentionTiles(
         Tiles.of(table[:0], 1, DEVICE), Tiles.of(table, 8, DEVICE), (ints([[0]]), ints([[0]]))
     )

@@ -25,10 +25,12 @@ from loramux_kernels.gpu.sgmv import lora_expand, lora_shrink, lora_tile_rows
 
 CAPTURABLE = True
 IS_INVARIANT = False
+SPLITS_KEYS = True
 
 __all__ = [
     "CAPTURABLE",
     "IS_INVARIANT",
+    "SPLITS_KEYS",
     "activate_and_multiply",
     "adapter_rows",
     "add_rms_norm",

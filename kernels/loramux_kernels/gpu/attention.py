@@ -3,6 +3,7 @@
 A program takes every query head that shares one KV head, so it reads each key once. It walks the
 sequence's block table, keeping the running maximum and sum of an online softmax. Long work is
 split by key among several programs (flash decoding), and the last to finish merges their sums.
+Decodes with a common prefix are split likewise, and one program reads that for several of them.
 """
 
 import math
@@ -32,6 +33,7 @@ FIRST_KEY = tl.constexpr(columns.FIRST_KEY)
 END_KEY = tl.constexpr(columns.END_KEY)
 FIRST_SPLIT = tl.constexpr(columns.FIRST_SPLIT)
 NUM_SPLITS = tl.constexpr(columns.NUM_SPLITS)
+ONLY_ROW = tl.constexpr(columns.ONLY_ROW)
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 LOWEST_SCORE = tl.constexpr(-1e30)
@@ -242,9 +244,12 @@ def _attention_kernel(
             HEAD_STRIDE: tl.constexpr = BLOCK_QUERIES * (BLOCK_DIM + 16)
             query_ptrs = splits_ptr + (tile * Z.num_kv_heads + kv_head) * HEAD_STRIDE
             query_ptrs += queries * (BLOCK_DIM + 16)
+            only_row = tl.load(tile_ptr + ONLY_ROW)
+            counts = (only_row == 0) | (only_row == queries // Z.group + 1)
+            total = tl.where(counts[:, None], total, 0.0)
             tl.store(query_ptrs[:, None] + dims, total, mask=in_tile[:, None])
-            tl.store(query_ptrs + BLOCK_DIM, row_max, mask=in_tile)
-            tl.store(query_ptrs + BLOCK_DIM + 1, row_sum, mask=in_tile)
+            tl.store(query_ptrs + BLOCK_DIM, tl.where(counts, row_max, LOWEST_SCORE), mask=in_tile)
+            tl.store(query_ptrs + BLOCK_DIM + 1, tl.where(counts, row_sum, 0.0), mask=in_tile)
             tl.debug_barrier()
             first_split = tl.load(tile_ptr + FIRST_SPLIT) * Z.num_kv_heads + kv_head
             if tl.atomic_add(arrivals_ptr + first_split, 1, sem="acq_rel") == num_splits - 1:

@@ -11,10 +11,10 @@ from typing import cast
 import torch
 
 from loramux_kernels import gpu
+from loramux_kernels.attention_lists import decode_tile_rows
 from loramux_kernels.gpu.quantized_gemm import unsplit_quantized_linear
 from loramux_kernels.gpu.unsplit_gemm import unsplit_linear
 from loramux_kernels.interface import Kernels
-from loramux_kernels.tiles import decode_tile_rows
 
 
 def _prefill_tile_rows(queries_per_kv_head: int, head_dim: int, dtype: torch.dtype) -> int:
@@ -24,6 +24,7 @@ def _prefill_tile_rows(queries_per_kv_head: int, head_dim: int, dtype: torch.dty
 
 _REPLACED = {
     "IS_INVARIANT": True,
+    "SPLITS_KEYS": False,
     "linear": unsplit_linear,
     "quantized_linear": unsplit_quantized_linear,
     "lora_shrink": partial(gpu.lora_shrink, lines_per_split=8),

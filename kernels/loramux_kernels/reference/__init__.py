@@ -28,10 +28,12 @@ from loramux_kernels.reference.segmented import (
 
 CAPTURABLE = False
 IS_INVARIANT = False
+SPLITS_KEYS = False
 
 __all__ = [
     "CAPTURABLE",
     "IS_INVARIANT",
+    "SPLITS_KEYS",
     "activate_and_multiply",
     "adapter_rows",
     "add_rms_norm",

@@ -12,7 +12,7 @@ from loramux_kernels.interface import AttentionTiles, HeadNorms, QkvLayout, Toke
 from loramux_kernels.operands import Product, RmsNorm
 from loramux_kernels.paging import PagedKV
 from loramux_kernels.reference.elementwise import evaluate, rms, rms_norm, round_to_fp8
-from loramux_kernels.tiles import BATCH_SLOT, FIRST_KEY, FIRST_POSITION, FIRST_ROW, NUM_ROWS
+from loramux_kernels.tiles import BATCH_SLOT, FIRST_POSITION, FIRST_ROW, NUM_ROWS
 
 _MAX_GATHERED_KEYS = 16384  # bounds the copy of KV that one batched product makes
 
@@ -133,7 +133,7 @@ def _attend_by_hand(
 def _batch_tiles(tiles: AttentionTiles) -> Iterator[Tensor]:
     """Tiles of one height that run as a padded batch: many decodes, or one prefill."""
     table = tiles.decode.used()
-    table = table[table[:, FIRST_KEY] == 0]  # without the splits, and the longest first
+    table = table[table[:, FIRST_POSITION].argsort(descending=True, stable=True)]
     for height in table[:, NUM_ROWS].unique():
         decodes = table[table[:, NUM_ROWS] == height]
         while len(decodes):
@@ -141,8 +141,7 @@ def _batch_tiles(tiles: AttentionTiles) -> Iterator[Tensor]:
             yield decodes[:batch_size]
             decodes = decodes[batch_size:]
     if tiles.prefill:
-        table = tiles.prefill.used()
-        yield from table[table[:, FIRST_KEY] == 0, None]
+        yield from tiles.prefill.used()[:, None]
 
 
 def _lay_out(table: Tensor, kv: PagedKV, window: int) -> tuple[Tensor, Tensor, Tensor]:

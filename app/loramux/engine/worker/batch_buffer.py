@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loramux.engine.scheduling.drafting.policy import MAX_DRAFT_ROWS
 from loramux.engine.worker.adapter_pages import AdapterPages
+from loramux.engine.worker.attention_list import AttentionList, Runs
 from loramux.engine.worker.batch_slots import BatchSlots
 from loramux.engine.worker.chunks import Chunks
 from loramux.engine.worker.copies import staged, to_device
@@ -15,8 +15,9 @@ from loramux.models.batch import AdapterBatch, Batch
 from loramux.models.blocks.parts import Parts
 from loramux.models.layout import Heads
 from loramux_kernels import tiles
+from loramux_kernels.attention_lists import position_cells
 from loramux_kernels.interface import AttentionTiles, SequenceTiles, TokenPlaces
-from loramux_kernels.tiles import BATCH_SLOT, TILE_COLUMNS, Ints, LoraTiles, Tiles
+from loramux_kernels.tiles import BATCH_SLOT, TILE_COLUMNS, LoraTiles, Tiles
 
 _ROW_FIELDS = ("batch_slots", "positions", "rope_rows", "slots")
 _ALIGNMENT = 4  # in int32s; Triton compiles a kernel again for a pointer off a 16-byte boundary
@@ -37,29 +38,6 @@ class BatchShape(NamedTuple):
     has_vectors: bool
 
 
-class _Runs(NamedTuple):
-    """Some of those chunks."""
-
-    first_rows: Ints
-    num_rows: Ints
-    batch_slots: Ints
-    first_positions: Ints
-
-
-class _AttentionList(NamedTuple):
-    """Layers whose heads are alike share a list for decodes and one for prefills."""
-
-    name: str
-    is_prefill: bool
-    max_rows: int
-    max_extra_tiles: int
-    arrivals: Tensor
-
-    def make(self, runs: _Runs) -> Ints:
-        whole = tiles.attention_tiles(*runs, self.max_rows)
-        return tiles.split_by_key(whole, self.max_extra_tiles, self.is_prefill)
-
-
 class BatchBuffer:
     """One int32 array at a fixed address: the work lists' lengths, the rows' fields, the lists."""
 
@@ -76,20 +54,23 @@ class BatchBuffer:
         self._kernels = kernels
         self._kv = layout.page.view_kv(pool, batch_slots.block_tables)
         self._states = layout.page.view_states(pool, batch_slots.block_tables[-1])
-        self._token_ids = batch_slots.token_ids
         self._adapters = adapters
         self._long_rope_offset = parts.num_positions
         self._max_sequences = max_sequences = len(batch_slots.token_ids)
 
+        self._batch_slots = batch_slots
+        has_windows = any(each.window for each in layout.spec.attention)
+        self._shares_prefixes = kernels.SPLITS_KEYS and not has_windows
         self._attention = {
-            heads: (_plan_attention(parts, heads, False), _plan_attention(parts, heads, True))
+            heads: [
+                AttentionList(parts, heads, is_prefill, max_sequences, max_rows)
+                for is_prefill in (False, True)
+            ]
             for heads in dict.fromkeys(layout.heads.values())
         }
-        capacities = {}
-        for decode, prefill in self._attention.values():
-            capacities[decode.name] = max_sequences + MAX_DRAFT_ROWS + decode.max_extra_tiles
-            num_prefills = max_sequences + max_rows // prefill.max_rows
-            capacities[prefill.name] = num_prefills + prefill.max_extra_tiles
+        capacities = {
+            each.name: each.capacity for both in self._attention.values() for each in both
+        }
         if self._states:
             capacities |= dict.fromkeys(("recurrent decode", "recurrent prefill"), max_sequences)
         lora_capacity = max_sequences + max_rows // kernels.lora_tile_rows(1)
@@ -135,11 +116,12 @@ class BatchBuffer:
 
         single = chunks.decodes
         columns = (chunks.first_rows, chunks.lengths, chunks.batch_slots, chunks.first_positions)
-        decodes = _Runs(*(column[single] for column in columns))
-        prefills = _Runs(*(column[~single] for column in columns)) if shape.has_prefill else None
+        decodes = Runs(*(column[single] for column in columns))
+        prefills = Runs(*(column[~single] for column in columns)) if shape.has_prefill else None
+        common_keys = self._batch_slots.count_common_keys(chunks) if self._shares_prefixes else None
         lists = {}  # in the order of their regions
         for decode, prefill in self._attention.values():
-            lists[decode.name] = decode.make(decodes)
+            lists[decode.name] = decode.make(decodes, common_keys)
             if prefills:
                 lists[prefill.name] = prefill.make(prefills)
         if self._states:
@@ -167,7 +149,7 @@ class BatchBuffer:
         for decode, _ in self._attention.values():
             region, count = self._regions[decode.name], self._regions[f"{decode.name}_count"]
             table = self._host[region].reshape(-1, TILE_COLUMNS)[: self._host[count.start]]
-            moved, columns = tiles.position_cells(table, np.isin(table[:, BATCH_SLOT], row_slots))
+            moved, columns = position_cells(table, np.isin(table[:, BATCH_SLOT], row_slots))
             cells.append(region.start + moved * TILE_COLUMNS + columns)
             batch_slots.append(table[moved, BATCH_SLOT])
         indices = np.stack([np.concatenate(cells), np.concatenate(batch_slots)])
@@ -196,7 +178,7 @@ class BatchBuffer:
             adapters = AdapterBatch(self._adapters.paged, slots, work, shape.has_vectors)
         return Batch(
             places=TokenPlaces(batch_slots, positions, rope_rows),
-            token_ids=self._token_ids,
+            token_ids=self._batch_slots.token_ids,
             attention={heads: self._view_attention(heads, shape) for heads in self._attention},
             kv=self._kv,
             sequences=self._view_sequences(shape) if self._states else None,
@@ -205,7 +187,7 @@ class BatchBuffer:
         )
 
     def _view_attention(self, heads: Heads, shape: BatchShape) -> AttentionTiles:
-        def view(each: _AttentionList, num_tiles: int) -> Tiles:
+        def view(each: AttentionList, num_tiles: int) -> Tiles:
             return self._list(each.name, each.max_rows, num_tiles + each.max_extra_tiles)
 
         decode, prefill = self._attention[heads]
@@ -224,16 +206,3 @@ class BatchBuffer:
     def _list(self, name: str, max_rows: int, num_programs: int) -> Tiles:
         table = self._device[self._regions[name]].view(-1, TILE_COLUMNS)
         return Tiles(table, self._device[self._regions[f"{name}_count"]], max_rows, num_programs)
-
-
-def _plan_attention(parts: Parts, heads: Heads, is_prefill: bool) -> _AttentionList:
-    group, kernels = heads.num_heads // heads.num_kv_heads, parts.kernels
-    tall = kernels.prefill_tile_rows(group, heads.head_dim, parts.dtype)
-    extra = 0 if kernels.IS_INVARIANT else tiles.max_extra_tiles(heads.num_kv_heads, is_prefill)
-    return _AttentionList(
-        f"{'prefill' if is_prefill else 'decode'} {heads}",
-        is_prefill,
-        tall if is_prefill else tiles.decode_tile_rows(group),
-        extra,
-        torch.zeros(max(2 * extra, 1), heads.num_kv_heads, dtype=torch.int32, device=parts.device),
-    )

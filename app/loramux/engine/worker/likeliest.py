@@ -24,6 +24,5 @@ def _largest(values: Tensor, count: int) -> Tensor:
     """torch's `topk` would break ties differently in batches of different sizes."""
     bits = values.float().view(torch.int32)
     ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long()
-    return (
-        ((ordered << 32) - torch.arange(values.shape[1], device=values.device)).topk(count).indices
-    )
+    keys = (ordered << 32) - torch.arange(values.shape[1], device=values.device)
+    return torch.topk(keys, count).indices

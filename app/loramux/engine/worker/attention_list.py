@@ -35,15 +35,21 @@ class AttentionList:
         else:
             self.max_rows = lists.decode_tile_rows(group)
             self.capacity = max_sequences * 3 // 2 + MAX_DRAFT_ROWS + extra
-        self.max_extra_tiles = extra
+        self._max_extra_tiles, self._max_sequences = extra, max_sequences
         most_splits = 2 * extra if is_prefill or not extra else self.capacity
         shape = max(most_splits, 1), heads.num_kv_heads
         self.arrivals = torch.zeros(shape, dtype=torch.int32, device=parts.device)
 
+    def count_programs(self, num_rows: int) -> int:
+        """Few are spare for prefills, where even an idle one takes a whole multiprocessor."""
+        if self._is_prefill:
+            return max(num_rows // self.max_rows, self._max_extra_tiles) + 2
+        return min(num_rows, self._max_sequences) + self._max_extra_tiles
+
     def make(self, runs: Runs, common_keys: Ints | None = None) -> Ints:
         table = lists.whole_tiles(*runs, self.max_rows)
-        if not self.max_extra_tiles or not len(table):
+        if not self._max_extra_tiles or not len(table):
             return table
         if common_keys is not None:
             table = lists.share_prefixes(table, common_keys, self.max_rows)
-        return lists.split_by_key(table, self.max_extra_tiles, self._is_prefill)
+        return lists.split_by_key(table, self._max_extra_tiles, self._is_prefill)

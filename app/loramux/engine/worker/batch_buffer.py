@@ -187,16 +187,13 @@ class BatchBuffer:
         )
 
     def _view_attention(self, heads: Heads, shape: BatchShape) -> AttentionTiles:
-        def view(each: AttentionList, num_tiles: int) -> Tiles:
-            return self._list(each.name, each.max_rows, num_tiles + each.max_extra_tiles)
-
-        decode, prefill = self._attention[heads]
-        return AttentionTiles(
-            view(decode, min(shape.num_rows, self._max_sequences)),
-            view(prefill, shape.num_rows // prefill.max_rows + 2) if shape.has_prefill else None,
-            (decode.arrivals, prefill.arrivals),
-            self._side_stream,
+        decode, prefill = (
+            self._list(each.name, each.max_rows, each.count_programs(shape.num_rows))
+            for each in self._attention[heads]
         )
+        first, second = (each.arrivals for each in self._attention[heads])
+        prefills = prefill if shape.has_prefill else None
+        return AttentionTiles(decode, prefills, (first, second), self._side_stream)
 
     def _view_sequences(self, shape: BatchShape) -> SequenceTiles:
         decode = self._list("recurrent decode", 1, min(shape.num_rows, self._max_sequences))

@@ -16,7 +16,8 @@ def find_likeliest(logits: Tensor, count: int) -> Tensor:
     blocks = logits.unflatten(1, (-1, math.gcd(logits.shape[1], _BLOCK)))
     _, num_blocks, width = blocks.shape
     chosen = _largest(blocks.amax(2), min(count, num_blocks)).sort().values
-    token_ids = (chosen[..., None] * width + torch.arange(width, device=logits.device)).flatten(1)
+    first_ids: Tensor = chosen[..., None] * width
+    token_ids = (first_ids + torch.arange(width, device=logits.device)).flatten(1)
     return token_ids.gather(1, _largest(logits.gather(1, token_ids), count))
 
 

@@ -23,7 +23,8 @@ def test_text_token_ids_and_chat_lead_to_the_same_answer(llm):
     token_ids = llm._tokenizer.encode(text)
     results = llm.generate([text, token_ids, torch.tensor(token_ids)], GREEDY)
     results += llm.generate(text, GREEDY) + llm.chat([{"role": "user", "content": "hello"}], GREEDY)
-    assert len(results) == 5 and results[0].text
+    results += llm.generate(list(torch.tensor(token_ids)), GREEDY)
+    assert len(results) == 6 and results[0].text
     assert len({(result.text, tuple(result.token_ids)) for result in results}) == 1
 
 
@@ -106,6 +107,8 @@ def test_a_composition_is_the_weighted_sum_and_outlives_its_parts(llm):
         ([[5], [300]], {}, "token 300, outside the vocabulary"),
         ([[5], [-1]], {}, "token -1, outside the vocabulary"),
         ([[5], [1.5]], {}, "list of token ids"),
+        (b"Hello", {}, "text or a list of token ids"),
+        ({"prompt_token_ids": [5]}, {}, "text or a list of token ids"),
         ([[5] * 510], {}, "maximum context length of 512"),
         ([[5]], dict(adapter=[None, None]), "adapter has 2 entries for 1 prompts"),
         ([torch.zeros(3, 64)], {}, r"not \[3 tokens, 128\]"),

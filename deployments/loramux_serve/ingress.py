@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from loramux.actor import Actor
 from loramux.config import Settings
 from loramux.results import Classification, Completion, TextEmbedding
-from loramux.sampling import SamplingParams
+from loramux.text.prompts import is_batch
 from loramux_serve.access_log import AccessLog
 from loramux_serve.remote import connect_to_engine, connect_to_router
 
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from loramux.adapters.tasks import Pooling
-    from loramux.gateway.generation import Generation
-    from loramux.gateway.job import Job, Model
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -58,8 +55,8 @@ class Ingress:
         self, settings: Settings, router: DeploymentHandle[Any], engines: DeploymentHandle[Any]
     ) -> None:
         from loramux.api.app import create_app
+        from loramux.api.handle import HandleRequests
         from loramux.gateway.gateway import Gateway
-        from loramux.gateway.pooler import Pooler
         from loramux.gateway.state import open_store
         from loramux.models.description import ModelDescription
         from loramux.text.tokenizer import Tokenizer
@@ -76,7 +73,7 @@ class Ingress:
             connect_to_router(router, settings),
             connect_to_engine,
         )
-        self._pooler = Pooler(self._gateway)
+        self._requests = HandleRequests(self._gateway)
         self._app = AccessLog(create_app(self._gateway))
         gc.freeze()  # or each full collection would walk all of torch, and stall every stream
 
@@ -93,17 +90,17 @@ class Ingress:
         **sampling: Any,
     ) -> Completion | list[Completion]:
         """Continue text or token ids. Several prompts or `n` give a list, prompt by prompt."""
-        prompts = _listed_prompts(prompt)
-        start = self._start(prompts or [prompt], None, adapter, n, cache_salt, sampling)
+        start = self._requests.generate(adapter, sampling, cache_salt, n, _list_prompts(prompt))
         async with start as generation:
             results = await generation.results()
-        return results if prompts or n is not None else results[0]
+        return results if is_batch(prompt) or n is not None else results[0]
 
     async def stream(
         self, prompt: Prompt, adapter: str | None = None, *, cache_salt: str = "", **sampling: Any
     ) -> AsyncIterator[Completion]:
         """One sequence, yielding each new part. Call it on `handle.options(stream=True)`."""
-        async with self._start([prompt], None, adapter, None, cache_salt, sampling) as generation:
+        start = self._requests.generate(adapter, sampling, cache_salt, prompts=[prompt])
+        async with start as generation:
             async for [(_, chunk)] in generation.chunks():
                 yield chunk
 
@@ -117,7 +114,8 @@ class Ingress:
         **sampling: Any,
     ) -> Completion | list[Completion]:
         """Answer a conversation, through the adapter's chat template or else the base's."""
-        async with self._start([], messages, adapter, n, cache_salt, sampling) as generation:
+        start = self._requests.generate(adapter, sampling, cache_salt, n, conversations=[messages])
+        async with start as generation:
             results = await generation.results()
         return results[0] if n is None else results
 
@@ -125,9 +123,7 @@ class Ingress:
         self, prompts: Prompt | Sequence[Prompt], adapter: str
     ) -> list[Classification]:
         """One result for each prompt, from a classifier or a reward model."""
-        inputs: list[Any] = _listed_prompts(prompts) or [prompts]
-        async with self._open_for_pooling(adapter) as (model, job):
-            return await self._pooler.classify(model, inputs, job)
+        return await self._requests.classify(adapter, _list_prompts(prompts))
 
     async def embed(
         self,
@@ -138,9 +134,7 @@ class Ingress:
         prompt_name: str | None = None,
     ) -> list[TextEmbedding]:
         """As `LLM.embed`."""
-        inputs: list[Any] = _listed_prompts(prompts) or [prompts]
-        async with self._open_for_pooling(adapter) as (model, job):
-            return await self._pooler.embed(model, inputs, job, pooling, prompt_name)
+        return await self._requests.embed(adapter, _list_prompts(prompts), pooling, prompt_name)
 
     async def load_adapter(self, name: str, source: str | Path, pinned: bool | None = None) -> str:
         """Register or swap `name` from a folder, the hub or S3. Returns its version."""
@@ -173,45 +167,7 @@ class Ingress:
         if hasattr(self, "_gateway"):
             await self._gateway.close()
 
-    @contextlib.asynccontextmanager
-    async def _open_for_pooling(self, adapter: str | None) -> AsyncIterator[tuple[Model, Job]]:
-        from loramux.gateway.job import Job
-        from loramux.gateway.record import RequestRecord
 
-        async with self._gateway.open(RequestRecord(Actor(), adapter)) as model:
-            yield model, Job(params=SamplingParams(max_tokens=0))
-
-    @contextlib.asynccontextmanager
-    async def _start(
-        self,
-        prompts: Sequence[Any],
-        messages: Messages | None,
-        adapter: str | None,
-        n: int | None,
-        cache_salt: str,
-        sampling: dict[str, Any],
-    ) -> AsyncIterator[Generation]:
-        from loramux.api.caller import parse
-        from loramux.api.job_body import HandleOptions
-        from loramux.gateway.job import Job
-        from loramux.gateway.record import RequestRecord
-
-        gateway, params = self._gateway, SamplingParams(**sampling)
-        batch = parse(
-            HandleOptions, {"n": n, "cache_salt": cache_salt, "num_prompts": len(prompts)}
-        )
-        async with gateway.open(RequestRecord(Actor(), adapter)) as model:
-            if messages is None:
-                encoded = [await gateway.encode(model, prompt) for prompt in prompts]
-            else:
-                encoded = [await gateway.encode_messages(model, messages)]
-            job = Job(prompts=encoded, params=params, n=batch.n, cache_salt=batch.cache_salt)
-            async with gateway.generate(model, job) as started:
-                yield started
-
-
-def _listed_prompts(prompt: object) -> list[Any]:
-    """Empty unless this is a list of texts or of lists of token ids."""
-    if isinstance(prompt, list | tuple) and prompt and hasattr(prompt[0], "__len__"):
-        return list(prompt)
-    return []
+def _list_prompts(prompts: Any) -> list[Any]:
+    """An empty list is taken for an empty prompt, and refused as that."""
+    return list(prompts) if is_batch(prompts) and len(prompts) else [prompts]

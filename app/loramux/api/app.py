@@ -29,7 +29,6 @@ from loramux.api.routes import (
 )
 from loramux.errors import LoramuxError, RequestError
 from loramux.gateway.gateway import Gateway
-from loramux.gateway.pooler import Pooler
 
 STATIC_FOLDER = Path(__file__).parent / "static"
 
@@ -60,7 +59,6 @@ def create_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts, so only the schema is served.
     app = _App(title="loramux", version="1", docs_url=None, redoc_url=None)
     app.state.gateway, app.state.keys = gateway, Keys(gateway.settings, gateway.roster)
-    app.state.pooler = Pooler(gateway)
     gateway.tasks.spawn(app.state.keys.watch_files())
     for module in (*_INFERENCE, *_MANAGEMENT):
         app.include_router(module.routes)

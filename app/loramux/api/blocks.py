@@ -154,14 +154,14 @@ async def answer_in_blocks(
     body: JobBody,
     conversation: Conversation,
     job: Job,
-    new_writer: Callable[[Chat, str], BlockWriter],
+    new_writer: Callable[[Chat], BlockWriter],
     eager_tools: Container[str],
 ) -> AsyncGenerator[bytes]:
-    """Yield one JSON document, or a stream of events. `new_writer` also gets the model's name."""
+    """Yield one JSON document, or a stream of events."""
     has_begun = False
     try:
         async with body.open(call) as model, call.gateway.chat(model, conversation, job) as chat:
-            writer = new_writer(chat, body.name_in_reply(call, model))
+            writer = new_writer(chat)
             if not body.stream:
                 blocks, (completion,) = Blocks(), await chat.generation.results()
                 _read(chat, blocks, completion)

@@ -1,9 +1,9 @@
 """The fields that the generating routes of several dialects share."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from loramux.api.body import Body, Items, Reference, StopStrings, check_count
 from loramux.api.caller import Caller
@@ -13,6 +13,7 @@ from loramux.sampling import SamplingParams
 
 CacheSalt = Annotated[str, Field(max_length=1024)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Truncation = Annotated[int, Field(ge=1)] | Literal[-1]
 RequestId = Annotated[str, Field(pattern=r"^[ -~]{0,256}$")]
 
 
@@ -60,19 +61,6 @@ class SequenceFields(SamplingFields):
         return biases
 
 
-class HandleOptions(Body):
-    """What the Ray handle takes besides `SamplingParams`, within the limits of HTTP."""
-
-    n: int = Field(1, ge=1, le=limits.MAX_N)
-    num_prompts: int
-    cache_salt: CacheSalt = ""
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        check_num_sequences(self.num_prompts * self.n)
-        return self
-
-
 def check_num_sequences(count: int) -> None:
     if count > limits.MAX_SEQUENCES:
         raise ValueError(f"A request has at most {limits.MAX_SEQUENCES} prompts times n")
@@ -93,9 +81,6 @@ class JobBody(SamplingFields):
     def open(self, call: Caller) -> AbstractAsyncContextManager[Model]:
         """The model that this request is for."""
         return call.open(self.model, self.deadline_s, user=self.end_user)
-
-    def name_in_reply(self, call: Caller, model: Model) -> str:
-        return model.side or self.model or call.gateway.settings.base_name
 
     def job(self, params: SamplingParams) -> Job:
         """All of it but the prompts and the grammar."""

@@ -15,14 +15,15 @@ from pydantic import Field, StrictInt, model_validator
 from loramux.adapters.tasks import Pooling
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Call, Caller, takes
+from loramux.api.job_body import CacheSalt, Priority, Truncation
 from loramux.api.openai.chat_messages import Message, for_template
 from loramux.api.replies import GeneratedResponse
 from loramux.engine.messages import NO_TOKENS
 from loramux.errors import RequestError
 from loramux.gateway import limits
 from loramux.gateway.job import Job, Model
-from loramux.gateway.pooler import Input, Pair, Pooler
 from loramux.text.conversation import Conversation
+from loramux.text.pooling import Input, Pair
 
 routes = APIRouter()
 
@@ -31,19 +32,18 @@ Texts = str | Annotated[Items[str], Field(min_length=1, max_length=limits.MAX_SE
 
 class PoolingBody(Body):
     model: Reference | None = None
-    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    truncate_prompt_tokens: Truncation | None = None
     use_activation: bool = True
     user: str | None = None
-    cache_salt: str = Field("", max_length=1024)
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: CacheSalt = ""
+    priority: Priority = 0
 
     def job(self) -> Job:
-        most = self.truncate_prompt_tokens
         return Job(
             params=NO_TOKENS,
             cache_salt=self.cache_salt,
             priority=self.priority,
-            max_prompt_tokens=most,
+            max_prompt_tokens=self.truncate_prompt_tokens,
         )
 
 
@@ -114,7 +114,7 @@ class RerankBody(PoolingBody):
 
 
 _Body = TypeVar("_Body", bound=PoolingBody)
-_Answer = Callable[[Caller, Pooler, Model, _Body], Awaitable[dict[str, Any]]]
+_Answer = Callable[[Caller, Model, _Body], Awaitable[dict[str, Any]]]
 
 
 @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingBody))
@@ -145,12 +145,12 @@ def _respond(call: Caller, body: _Body, id_prefix: str, answer: _Answer[_Body]) 
 
     async def write() -> AsyncGenerator[bytes]:
         async with call.open(body.model, user=body.user) as model:
-            content = await answer(call, call.request.app.state.pooler, model, body)
+            content = await answer(call, model, body)
             num_tokens = model.record.count_tokens().prompt
             content |= {
                 "id": f"{id_prefix}-{uuid.uuid4().hex}",
                 "created": int(time.time()),
-                "model": model.side or body.model or call.gateway.settings.base_name,
+                "model": model.name,
                 "adapter_version": model.version,
                 "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
             }
@@ -163,17 +163,19 @@ def _listing(items: list[dict[str, Any]]) -> dict[str, Any]:
     return {"object": "list", "data": [{"index": i, **item} for i, item in enumerate(items)]}
 
 
-async def _embed(call: Caller, pooler: Pooler, model: Model, body: EmbeddingBody) -> dict[str, Any]:
+async def _embed(call: Caller, model: Model, body: EmbeddingBody) -> dict[str, Any]:
     inputs = await body.list_inputs(call, model)
-    results = await pooler.embed(model, inputs, body.job(), body.pooling, body.prompt_name)
+    results = await call.gateway.pooler.embed(
+        model, inputs, body.job(), body.pooling, body.prompt_name
+    )
     vectors = await asyncio.to_thread(lambda: [body.write_vector(each.vector) for each in results])
     return _listing([{"object": "embedding", "embedding": vector} for vector in vectors])
 
 
-async def _classify(
-    call: Caller, pooler: Pooler, model: Model, body: ClassifyBody
-) -> dict[str, Any]:
-    verdicts = await pooler.classify(model, await body.list_inputs(call, model), body.job())
+async def _classify(call: Caller, model: Model, body: ClassifyBody) -> dict[str, Any]:
+    verdicts = await call.gateway.pooler.classify(
+        model, await body.list_inputs(call, model), body.job()
+    )
     items = [
         {
             "label": each.label,
@@ -185,14 +187,16 @@ async def _classify(
     return _listing(items)
 
 
-async def _score(_: Caller, pooler: Pooler, model: Model, body: ScoreBody) -> dict[str, Any]:
-    scores = await pooler.score(model, body.list_pairs(), body.job(), body.use_activation)
+async def _score(call: Caller, model: Model, body: ScoreBody) -> dict[str, Any]:
+    scores = await call.gateway.pooler.score(
+        model, body.list_pairs(), body.job(), body.use_activation
+    )
     return _listing([{"object": "score", "score": each} for each in scores])
 
 
-async def _rerank(_: Caller, pooler: Pooler, model: Model, body: RerankBody) -> dict[str, Any]:
+async def _rerank(call: Caller, model: Model, body: RerankBody) -> dict[str, Any]:
     pairs = [(body.query, document) for document in body.documents]
-    scores = await pooler.score(model, pairs, body.job(), body.use_activation)
+    scores = await call.gateway.pooler.score(model, pairs, body.job(), body.use_activation)
     results = []
     for index in sorted(range(len(scores)), key=lambda i: -scores[i])[: body.top_n or None]:
         shown = {"document": {"text": body.documents[index]}} if body.return_documents else {}

@@ -30,7 +30,8 @@ from loramux.gateway.chat import Chat
 from loramux.gateway.controls import Controls
 from loramux.gateway.generation import Generation
 from loramux.gateway.grammar_check import GrammarCheck
-from loramux.gateway.job import Job, Model, as_token_ids, within_limit
+from loramux.gateway.job import Job, Model, within_limit
+from loramux.gateway.pooler import Pooler
 from loramux.gateway.record import RequestRecord
 from loramux.gateway.recorder import Recorder
 from loramux.gateway.roster_copy import RosterCopy
@@ -39,6 +40,7 @@ from loramux.router.router import Router
 from loramux.text.chat.plan import plan_chat
 from loramux.text.chat.prompt import render_prompt
 from loramux.text.conversation import Conversation
+from loramux.text.prompts import as_token_ids
 from loramux.text.sandbox import sandbox
 from loramux.text.tokenizer import Tokenizer
 from loramux.transport.engine_client import Connect, EngineClient
@@ -72,6 +74,7 @@ class Gateway:
         self.tasks.spawn(self.recorder.flush_forever())
         self.max_model_len = settings.max_model_len or max_positions
         self.connect, self.controls = connect, Controls(router, connect)
+        self.pooler = Pooler(self)
         if tokenizer.vocabulary:
             tokenizer.vocabulary.prepare_token_bytes()
         self._tokenizers = TokenizerCache(tokenizer, self.tasks)
@@ -112,7 +115,8 @@ class Gateway:
                 record.quota = Quota(most, num_requests=most or 0)
                 raise
             record.ready_at = time.monotonic()
-            yield Model(lease, tokenizer, lease.max_model_len or self.max_model_len, record)
+            name = lease.side or record.model or self.settings.base_name
+            yield Model(name, lease, tokenizer, lease.max_model_len or self.max_model_len, record)
 
     async def encode(
         self, model: Model, prompt: str | Sequence[int], add_special_tokens: bool = True

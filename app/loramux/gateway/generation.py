@@ -106,9 +106,10 @@ class Generation:
                 raise self._error
 
     def count_tokens(self) -> TokenCounts:
+        first_samples = self.transcripts[:: self.job.n]
         return TokenCounts(
             prompt=sum(map(len, self.job.prompts)),
-            cached=sum(each.num_cached_tokens for each in self.transcripts[:: self.job.n]),
+            cached=sum(each.first_output.num_cached_tokens for each in first_samples),
             completion=sum(len(each.token_ids) for each in self.transcripts),
             accepted_drafts=sum(each.num_accepted_drafts for each in self.transcripts),
             rejected_drafts=sum(each.num_rejected_drafts for each in self.transcripts),

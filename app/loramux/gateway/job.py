@@ -1,7 +1,6 @@
 """What a request asks for, the model that it asks, and whether the one fits the other."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -56,6 +55,8 @@ class Job:
 class Model:
     """The base or one adapter version, held for one request."""
 
+    name: str
+    """For the reply: as it was asked for, or of a split the side that answers."""
     lease: Lease
     tokenizer: Tokenizer
     max_model_len: int
@@ -67,7 +68,6 @@ class Model:
 
     @property
     def side(self) -> str | None:
-        """If a split was asked for, the side that answers. A reply gives it as its `model`."""
         return self.lease.side
 
     def check_fits(self, prompt: list[int], params: SamplingParams) -> None:
@@ -93,13 +93,6 @@ class Model:
             f"{request}. Please reduce the length of the messages or completion.",
             param,
         )
-
-
-def as_token_ids(prompt: Sequence[int]) -> list[int]:
-    try:
-        return list(map(operator.index, prompt))
-    except TypeError:
-        raise RequestError("A prompt is text or a list of token ids", "prompt") from None
 
 
 def _least_room(params: SamplingParams) -> int:

@@ -3,27 +3,28 @@
 So it has a generation's queue, quotas, failover and usage.
 """
 
+from __future__ import annotations
+
 import asyncio
 import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from loramux.adapters.peft.summary import AdapterSummary
 from loramux.adapters.registry.mender import mending
 from loramux.adapters.tasks import Pooling
 from loramux.errors import RequestError
 from loramux.gateway import limits
-from loramux.gateway.gateway import Gateway
-from loramux.gateway.job import Job, Model, as_token_ids
+from loramux.gateway.job import Job, Model
 from loramux.results import Classification, TextEmbedding
-from loramux.text.pooling import PooledJob, Result, classifying, embedding
+from loramux.text.pooling import Input, Pair, PooledJob, Result, classifying, embedding, is_pair
 from loramux.text.tokenizer import Tokenizer
 
-Input = str | Sequence[int]
-Pair = tuple[str, str]
+if TYPE_CHECKING:
+    from loramux.gateway.gateway import Gateway
 
 _MOST_SUMMARIES = 4096
 
@@ -95,28 +96,14 @@ class Pooler:
         most = model.max_model_len if job.max_prompt_tokens == -1 else job.max_prompt_tokens
 
         def prepare_all(tokenizer: Tokenizer) -> list[PooledJob[Result]]:
-            prompts = (_check_input(each, model, tokenizer) for each in inputs)
-            return [prepare(each, model.lease.adapter, summary, tokenizer) for each in prompts]
+            return [prepare(each, summary, tokenizer, most) for each in inputs]
 
+        for each in inputs:
+            if isinstance(each, str) or is_pair(each):
+                model.check_text_length(sum(map(len, each)) if is_pair(each) else len(each))
         pooled = await self._gateway.render(model, prepare_all)
-        for each in pooled:
-            each.token_ids = each.token_ids[:most]
-            if each.readout.first_position >= len(each.token_ids) > 0:
-                message = "Truncation leaves only the prefix, which this model does not pool"
-                raise RequestError(message, "truncate_prompt_tokens")
         prompts, readouts = [each.token_ids for each in pooled], [each.readout for each in pooled]
         job = dataclasses.replace(job, prompts=prompts, readouts=readouts)
         async with self._gateway.generate(model, job) as generation:
             await generation.results()
-        for each, transcript in zip(pooled, generation.transcripts, strict=True):
-            each.output = transcript.first_output
-        return [each.result() for each in pooled]
-
-
-def _check_input(given: Any, model: Model, tokenizer: Tokenizer) -> str | list[int]:
-    """A pair becomes tokens here, joined as the tokenizer joins two texts."""
-    is_pair = isinstance(given, tuple) and [type(each) for each in given] == [str, str]
-    if not is_pair and not isinstance(given, str):
-        return as_token_ids(given)
-    model.check_text_length(sum(map(len, given)) if is_pair else len(given))
-    return tokenizer.encode(given) if is_pair else str(given)
+        return list(map(PooledJob.result, pooled, generation.transcripts))

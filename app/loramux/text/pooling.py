@@ -1,86 +1,71 @@
 """Requests that classify or embed: from an input to tokens, and from a vector to the result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, TypeGuard, TypeVar, get_args
 
 from loramux.adapters.peft.summary import AdapterSummary
-from loramux.adapters.ref import AdapterRef
 from loramux.adapters.tasks import Classifier, Embedder, Pooling, check_task
-from loramux.engine.messages import NO_TOKENS, Output, Readout, Request
+from loramux.engine.messages import Readout
 from loramux.errors import RequestError, UnavailableError
-from loramux.results import Classification, FinishReason, TextEmbedding
+from loramux.results import Classification, TextEmbedding
+from loramux.text.prompts import as_token_ids
 from loramux.text.tokenizer import Tokenizer
+from loramux.text.transcript import Transcript
 
+Input = str | Sequence[int]
+Pair = tuple[str, str]
+"""A query and a document, joined as the tokenizer joins two texts."""
 Result = TypeVar("Result", Classification, TextEmbedding)
 
 
-@dataclass
+@dataclass(frozen=True)
 class PooledJob(Generic[Result]):
-    """One prompt. Like a `Transcript`, it takes the engine's output and gives the result."""
+    """One prompt, to be run as a sequence that generates nothing."""
 
     token_ids: list[int]
     readout: Readout
-    adapter: AdapterRef | None
     make_result: Callable[..., Result]
-    output: Output | None = None
 
-    def request(self, request_id: str) -> Request:
-        return Request(
-            id=request_id,
-            prompt_token_ids=self.token_ids,
-            params=NO_TOKENS,
-            adapter=self.adapter,
-            readout=self.readout,
-        )
-
-    def add(self, output: Output) -> None:
-        if output.error:
-            raise output.error
-        self.output = output
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.output.finish_reason if self.output else None
-
-    def result(self) -> Result:
-        assert self.output is not None
-        if self.output.finish_reason == "abort":
+    def result(self, transcript: Transcript) -> Result:
+        ended = transcript.result()
+        if ended.finish_reason == "abort":
             raise UnavailableError("A pause aborted this request before it had a result")
         return self.make_result(
-            vector=self.output.vector,
-            adapter_version=self.adapter.version if self.adapter else None,
-            num_prompt_tokens=len(self.token_ids),
-            num_cached_tokens=self.output.num_cached_tokens,
+            vector=transcript.first_output.vector,
+            adapter_version=ended.adapter_version,
+            num_prompt_tokens=ended.num_prompt_tokens,
+            num_cached_tokens=ended.num_cached_tokens,
         )
 
 
 def classifying(
-    prompt: str | list[int],
-    adapter: AdapterRef | None,
+    prompt: Input | Pair,
     summary: AdapterSummary | None,
     tokenizer: Tokenizer,
+    max_tokens: int | None = None,
 ) -> PooledJob[Classification]:
     check_task("classify", summary.task if summary else "generate")
     assert summary and summary.classifier
-    token_ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-    end = len(token_ids)
-    while end > 1 and token_ids[end - 1] == summary.classifier.pad_token_id:
-        end -= 1
-    return PooledJob(
-        token_ids[:end], Readout("score"), adapter, partial(_judge, summary.classifier)
-    )
+    if isinstance(prompt, str) or is_pair(prompt):
+        token_ids = tokenizer.encode(prompt)[:max_tokens]
+    else:
+        token_ids = as_token_ids(prompt)[:max_tokens]
+    while len(token_ids) > 1 and token_ids[-1] == summary.classifier.pad_token_id:
+        token_ids.pop()
+    return PooledJob(token_ids, Readout("score"), partial(_judge, summary.classifier))
 
 
 def embedding(
-    prompt: str | list[int],
-    adapter: AdapterRef | None,
+    prompt: Input,
     summary: AdapterSummary | None,
     tokenizer: Tokenizer,
-    pooling: Pooling | None = None,
-    prompt_name: str | None = None,
+    max_tokens: int | None = None,
+    *,
+    pooling: Pooling | None,
+    prompt_name: str | None,
 ) -> PooledJob[TextEmbedding]:
     """Text is written as sentence-transformers would write it. Token ids are taken as they are."""
     check_task("embed", summary.task if summary else "generate")
@@ -89,13 +74,16 @@ def embedding(
         raise RequestError(f"pooling is {pooling!r:.80}, not 'mean' or 'lasttoken'", "pooling")
     if isinstance(prompt, str):
         prefix = _choose_prefix(embedder, prompt_name)
-        token_ids, num_unpooled = _encode(prefix, prompt, tokenizer, embedder)
+        token_ids, num_unpooled = _encode(prefix, prompt, tokenizer, embedder, max_tokens)
     elif prompt_name is None:
-        token_ids, num_unpooled = prompt, 0
+        token_ids, num_unpooled = as_token_ids(prompt)[:max_tokens], 0
     else:
         raise RequestError("prompt_name needs text, not token ids", "prompt_name")
-    readout = Readout(pooling or embedder.pooling, num_unpooled)
-    return PooledJob(token_ids, readout, adapter, TextEmbedding)
+    return PooledJob(token_ids, Readout(pooling or embedder.pooling, num_unpooled), TextEmbedding)
+
+
+def is_pair(prompt: object) -> TypeGuard[Pair]:
+    return isinstance(prompt, tuple) and [type(each) for each in prompt] == [str, str]
 
 
 def _judge(classifier: Classifier, vector: list[float], **fields: Any) -> Classification:
@@ -121,19 +109,19 @@ def _choose_prefix(embedder: Embedder, prompt_name: str | None) -> str:
 
 
 def _encode(
-    prefix: str, text: str, tokenizer: Tokenizer, embedder: Embedder
+    prefix: str, text: str, tokenizer: Tokenizer, embedder: Embedder, max_tokens: int | None
 ) -> tuple[list[int], int]:
     """The tokens, and how many of the first a mean leaves out."""
     if embedder.lowercases:
         prefix, text = prefix.lower(), text.lower()
     if embedder.as_chat:
-        return _encode_as_chat(prefix, text, tokenizer, embedder), 0
+        return _encode_as_chat(prefix, text, tokenizer, embedder)[:max_tokens], 0
     token_ids = tokenizer.encode_within(
         prefix + text, embedder.max_tokens, embedder.truncation_side
-    )
+    )[:max_tokens]
     num_unpooled = 0 if embedder.pools_prefix or not prefix else _count_prefix(prefix, tokenizer)
     if num_unpooled >= len(token_ids) > 0:
-        raise RequestError("The text has no tokens besides those of its prefix", "prompt")
+        raise RequestError("No token is left to pool, besides those of the prefix", "prompt")
     return token_ids, num_unpooled
 
 

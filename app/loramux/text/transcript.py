@@ -28,6 +28,7 @@ class TextOptions:
 
 
 _PLAIN_TEXT = TextOptions()
+_NO_OUTPUT = Output("")
 
 
 class Transcript:
@@ -51,9 +52,8 @@ class Transcript:
         self.offsets: list[int] = []
         """Where each token begins in the text, if asked. One that is left out has no width."""
         self.finish_reason: FinishReason | None = None
-        self.prompt_logprobs: list[TokenLogprobs | None] | None = None
-        self.first_output: Output | None = None
-        self.num_cached_tokens = 0
+        self.first_output = _NO_OUTPUT
+        """It tells of the prompt: how much was cached, its logprobs, its vector."""
         self.num_accepted_drafts = self.num_rejected_drafts = 0
         self._params, self._options = params, options
         self._num_prompt_tokens = num_prompt_tokens
@@ -88,8 +88,6 @@ class Transcript:
             raise output.error
         if not self.token_ids:
             self.first_output = output
-            self.num_cached_tokens = output.num_cached_tokens
-            self.prompt_logprobs = output.prompt_logprobs
         if output.token_id is not None:
             self.token_ids.append(output.token_id)
             self.num_accepted_drafts += output.was_drafted
@@ -164,10 +162,10 @@ class Transcript:
             finish_reason=self.finish_reason,
             logprobs=logprobs,
             top_logprobs=top_logprobs,
-            prompt_logprobs=self.prompt_logprobs if first_piece == 0 else None,
+            prompt_logprobs=self.first_output.prompt_logprobs if first_piece == 0 else None,
             adapter_version=self._adapter_version,
             num_prompt_tokens=self._num_prompt_tokens,
-            num_cached_tokens=self.num_cached_tokens,
+            num_cached_tokens=self.first_output.num_cached_tokens,
             num_accepted_drafts=self.num_accepted_drafts,
             num_rejected_drafts=self.num_rejected_drafts,
         )

@@ -71,13 +71,13 @@ def anthropic_error(error: LoramuxError) -> Json:
 
 
 class _MessageWriter:
-    def __init__(self, max_tokens: int, chat: Chat, model_name: str) -> None:
+    def __init__(self, max_tokens: int, chat: Chat) -> None:
         self._chat, self._max_tokens = chat, max_tokens
         self._head: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": model_name,
+            "model": chat.generation.model.name,
             "adapter_version": chat.generation.model.version,
         }
 

@@ -11,7 +11,7 @@ from pydantic import (
 
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Caller
-from loramux.api.job_body import JobBody, RequestId, SequenceFields
+from loramux.api.job_body import JobBody, RequestId, SequenceFields, Truncation
 from loramux.errors import RequestError
 from loramux.gateway.job import Job, Model
 from loramux.sampling import MAX_LOGPROBS, SamplingParams
@@ -93,7 +93,7 @@ class GenerationBody(OpenAIBody, SequenceFields):
 
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    truncate_prompt_tokens: Truncation | None = None
     request_id: RequestId | None = None
 
     @property

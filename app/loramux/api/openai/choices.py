@@ -36,12 +36,11 @@ async def write_reply(
 ) -> AsyncGenerator[bytes]:
     """Yield one JSON document, or a stream of events."""
     options = body.stream_options
-    asked = body.lora_path or body.model or call.gateway.settings.base_name
     head: dict[str, Any] = {
         "id": f"{kind.id_prefix}-{body.request_id or uuid.uuid4().hex}",
         "object": kind.chunk if body.stream else kind.whole,
         "created": int(time.time()),
-        "model": generation.model.side or asked,
+        "model": generation.model.name,
         "adapter_version": generation.model.version,
         "system_fingerprint": generation.model.version,  # frameworks drop fields of our own
     }

@@ -61,7 +61,7 @@ async def create_response(call: Call) -> Response:
 
 
 class _ResponseWriter:
-    def __init__(self, body: ResponsesBody, chat: Chat, model_name: str) -> None:
+    def __init__(self, body: ResponsesBody, chat: Chat) -> None:
         self._chat, self._id = chat, uuid.uuid4().hex
         self._has_summary = bool(body.reasoning.summary or body.reasoning.generate_summary)
         self._sequence_numbers = itertools.count()
@@ -69,7 +69,7 @@ class _ResponseWriter:
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model_name,
+            "model": chat.generation.model.name,
             "adapter_version": chat.generation.model.version,
             "status": "in_progress",
             "output": [],

@@ -1,39 +1,37 @@
-"""The engine in this process, without Ray."""
+"""`LLM`: adapters by name and prompts as text, over an engine that knows versions and tokens."""
 
 import itertools
-import operator
 import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
-from tqdm import tqdm
 
-from loramux.adapters.peft.summary import AdapterSummary, require_heads
+from loramux.adapters.peft.summary import require_heads
 from loramux.adapters.ref import AdapterRef
 from loramux.adapters.registry.catalogue import Catalogue
 from loramux.adapters.sources.parse import parse_source
 from loramux.adapters.sources.source import Source
 from loramux.adapters.sources.tensors import TensorSource
 from loramux.adapters.tasks import Pooling
-from loramux.concurrency.interruptible import InterruptibleThread
 from loramux.config import DEFAULT_HEADS, DEFAULT_MODEL, EngineSettings
 from loramux.engine.distributed.shard_group import ShardGroup
 from loramux.engine.local import LocalEngine
-from loramux.engine.messages import Request
+from loramux.engine.messages import NO_TOKENS, Request
 from loramux.errors import RequestError, UnavailableError
+from loramux.llm.driver import Driver
 from loramux.models.checkpoint import open_checkpoint
-from loramux.progress import BAR_DELAY_S
 from loramux.results import Classification, Completion, TextEmbedding
 from loramux.sampling import SamplingParams
-from loramux.standby import Standby, parts_at_level, parts_with_tags
+from loramux.standby import parts_at_level, parts_with_tags
 from loramux.text.pooling import PooledJob, Result, classifying, embedding
+from loramux.text.prompts import as_token_ids, is_batch
 from loramux.text.tokenizer import Tokenizer, vet_tokenizer_files
 from loramux.text.transcript import Transcript
 
@@ -59,15 +57,13 @@ class LLM:
         parsed = EngineSettings.parse({"model": os.fspath(model), **settings})
         local = LocalEngine(parsed)
         folder = tempfile.TemporaryDirectory(prefix="loramux-", ignore_cleanup_errors=True)
-        self._thread = InterruptibleThread("loramux-engine")
         self._shut_down = weakref.finalize(self, _shut_down, local, folder)
-        self._engine = local.engine
+        self._engine, self._driver = local.engine, Driver(local.engine)
         self._lock = threading.RLock()
         self._request_ids = map(str, itertools.count())
         description = self._engine.description
         self._tokenizer = tokenizer = Tokenizer.load(description)
         self._adapter_tokenizers: dict[str, Tokenizer] = {}
-        self._summaries: dict[str, AdapterSummary] = {}
         base = open_checkpoint(description, parsed.random_weights)
         assert isinstance(self._engine.shards, ShardGroup)
         forks = self._engine.shards.local.fork_server
@@ -120,12 +116,12 @@ class LLM:
 
         A progress bar appears on a terminal once the batch has taken two seconds.
         """
-        batch: list[Any] = [prompts] if _is_one_prompt(prompts) else list(prompts)
+        batch = _list_prompts(prompts)
         each_params = _one_each(params or SamplingParams(), len(batch), "params")
         with self._exclusive():
             names = _one_each(adapter, len(batch), "adapter")
             jobs = [self._prepare(*job) for job in zip(batch, each_params, names, strict=True)]
-            self._thread.run(partial(self._run, jobs, progress))
+            self._driver.complete(jobs, progress)
         return [transcript.result() for _, transcript in jobs]
 
     def chat(
@@ -150,12 +146,12 @@ class LLM:
     def sleep(self, level: int = 1) -> None:
         """Give the device's memory back: at level 0 the pool's, and otherwise the weights' too."""
         with self._exclusive():
-            self._give_back(self._engine.standby.given_back | parts_at_level(level))
+            self._driver.give_back(self._engine.standby.given_back | parts_at_level(level))
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """Take it again: all of it, or just `weights` or `kv_cache`. Adapters are as they were."""
         with self._exclusive():
-            self._give_back(self._engine.standby.given_back - parts_with_tags(tags))
+            self._driver.give_back(self._engine.standby.given_back - parts_with_tags(tags))
 
     def classify(
         self,
@@ -165,12 +161,7 @@ class LLM:
         progress: bool = True,
     ) -> list[Classification]:
         """Score each prompt with a classifier or a reward model: one for all, or one for each."""
-        with self._exclusive():
-            jobs = []
-            for prompt, name in _pair_up(prompts, adapter):
-                ref, tokenizer = self._resolve(name)
-                jobs.append(classifying(prompt, ref, self._describe(name), tokenizer))
-            return self._pool(jobs, progress)
+        return self._pool(prompts, adapter, classifying, progress)
 
     def embed(
         self,
@@ -186,20 +177,16 @@ class LLM:
         `pooling` is by default the adapter's own, or else the last token. `prompt_name` picks one
         of the prefixes that sentence-transformers saved with the adapter, such as `query`.
         """
-        with self._exclusive():
-            jobs = []
-            for prompt, name in _pair_up(prompts, adapter):
-                (ref, tokenizer), summary = self._resolve(name), self._describe(name)
-                jobs.append(embedding(prompt, ref, summary, tokenizer, pooling, prompt_name))
-            return self._pool(jobs, progress)
+        prepare = partial(embedding, pooling=pooling, prompt_name=prompt_name)
+        return self._pool(prompts, adapter, prepare, progress)
 
     def close(self) -> None:
         """Free the device's memory, the copies of adapters, and any shard processes."""
         with self._lock:
             if self._shut_down.alive:
-                self._thread.close()
+                self._driver.close()
                 self._shut_down()
-                del self._engine
+                del self._engine, self._driver
 
     def __enter__(self) -> Self:
         return self
@@ -212,7 +199,7 @@ class LLM:
         with self._lock:
             if not self._shut_down.alive:
                 raise UnavailableError("This LLM has been closed")
-            self._thread.settle()
+            self._driver.settle()
             yield
 
     def _put(self, sources: Mapping[str, Source]) -> dict[str, str]:
@@ -220,19 +207,8 @@ class LLM:
             self._forget(self._catalogue.put(sources))
             if self._has_default_heads and DEFAULT_HEADS in sources:
                 self._engine.set_pinned((), self._catalogue.find(DEFAULT_HEADS))
-                self._thread.run(self._finish_transfers)
+                self._driver.finish_transfers()
             return {name: self._catalogue.versions[name] for name in sources}
-
-    def _give_back(self, parts: frozenset[str]) -> None:
-        def change(_: threading.Event) -> None:
-            self._engine.settle()
-            self._engine.stand_by(Standby(given_back=parts))
-
-        self._thread.run(change)
-
-    def _finish_transfers(self, interrupted: threading.Event) -> None:
-        while self._engine.has_work and not interrupted.is_set():
-            self._engine.step()
 
     def _resolve(self, name: str | None) -> tuple[AdapterRef | None, Tokenizer]:
         if name is None:
@@ -242,24 +218,30 @@ class LLM:
             self._adapter_tokenizers[ref.version] = self._tokenizer.for_adapter(ref.location)
         return ref, self._adapter_tokenizers[ref.version]
 
-    def _describe(self, name: str | None) -> AdapterSummary | None:
-        if name is None:
-            return None
-        version = self._catalogue.find(name).version
-        if version not in self._summaries:
-            self._summaries[version] = self._catalogue.describe(name)
-        return self._summaries[version]
-
-    def _pool(self, jobs: Sequence[PooledJob[Result]], progress: bool) -> list[Result]:
-        requests = [(job.request(next(self._request_ids)), job) for job in jobs]
-        self._thread.run(partial(self._run, requests, progress))
-        return [job.result() for job in jobs]
+    def _pool(
+        self, prompts: Any, adapter: Any, prepare: Callable[..., PooledJob[Result]], progress: bool
+    ) -> list[Result]:
+        batch, jobs, work = _list_prompts(prompts), [], []
+        with self._exclusive():
+            describe = cache(self._catalogue.describe)
+            for prompt, name in zip(batch, _one_each(adapter, len(batch), "adapter"), strict=True):
+                ref, tokenizer = self._resolve(name)
+                jobs.append(job := prepare(prompt, describe(name) if ref else None, tokenizer))
+                request = Request(
+                    id=next(self._request_ids),
+                    prompt_token_ids=job.token_ids,
+                    params=NO_TOKENS,
+                    adapter=ref,
+                    readout=job.readout,
+                )
+                work.append((request, _new_transcript(request, tokenizer)))
+            self._driver.complete(work, progress)
+        return [job.result(transcript) for job, (_, transcript) in zip(jobs, work, strict=True)]
 
     def _forget(self, versions: Iterable[str]) -> None:
         for version in versions:
             self._engine.forget(version)
             self._adapter_tokenizers.pop(version, None)
-            self._summaries.pop(version, None)
 
     def _prepare(
         self, prompt: Prompt, params: SamplingParams, name: str | None
@@ -271,7 +253,7 @@ class LLM:
         elif isinstance(prompt, Tensor) and prompt.is_floating_point():
             token_ids, embeddings = [0] * len(prompt), prompt.detach().cpu()
         else:
-            token_ids = _as_token_ids(prompt)
+            token_ids = as_token_ids(prompt)
         request = Request(
             id=next(self._request_ids),
             prompt_token_ids=token_ids,
@@ -282,34 +264,12 @@ class LLM:
                 params.prediction, self._engine.limits.max_model_len
             ),
         )
-        return request, Transcript(tokenizer, params, len(token_ids), ref.version if ref else None)
+        return request, _new_transcript(request, tokenizer)
 
-    def _run(
-        self,
-        jobs: Sequence[tuple[Request, Transcript | PooledJob[Any]]],
-        progress: bool,
-        interrupted: threading.Event,
-    ) -> None:
-        self._engine.standby.check_awake()
-        unfinished = {request.id: transcript for request, transcript in jobs}
-        bar = tqdm(total=len(jobs), unit="prompt", delay=BAR_DELAY_S, disable=not progress or None)
-        try:
-            for request, _ in jobs:
-                self._engine.add(request)
-            while unfinished and not interrupted.is_set():
-                for output in self._engine.step():
-                    transcript = unfinished.get(output.request_id)
-                    if transcript is None:  # a stop string came earlier among this step's tokens
-                        continue
-                    transcript.add(output)
-                    if transcript.finish_reason:
-                        self._engine.abort(output.request_id)  # a stop string is news to the engine
-                        del unfinished[output.request_id]
-                        bar.update()
-        finally:
-            bar.close()
-            for request_id in unfinished:
-                self._engine.abort(request_id)
+
+def _new_transcript(request: Request, tokenizer: Tokenizer) -> Transcript:
+    version = request.adapter.version if request.adapter else None
+    return Transcript(tokenizer, request.params, len(request.prompt_token_ids), version)
 
 
 def _shut_down(local: LocalEngine, folder: tempfile.TemporaryDirectory[str]) -> None:
@@ -317,26 +277,12 @@ def _shut_down(local: LocalEngine, folder: tempfile.TemporaryDirectory[str]) -> 
         local.close()
 
 
-def _is_one_prompt(prompts: Any) -> bool:
+def _list_prompts(prompts: Any) -> list[Any]:
     if isinstance(prompts, Tensor):
-        return prompts.dim() <= (2 if prompts.is_floating_point() else 1)
-    return isinstance(prompts, str) or (len(prompts) > 0 and not hasattr(prompts[0], "__len__"))
-
-
-def _as_token_ids(prompt: Any) -> list[int]:
-    try:
-        return [operator.index(token_id) for token_id in prompt]
-    except TypeError:
-        message = (
-            "A prompt must be text, a list of token ids, or to generate a tensor of embeddings"
-        )
-        raise RequestError(message, "prompt") from None
-
-
-def _pair_up(prompts: Any, adapter: Any) -> Iterator[tuple[str | list[int], str | None]]:
-    batch = [prompts] if _is_one_prompt(prompts) else list(prompts)
-    for prompt, name in zip(batch, _one_each(adapter, len(batch), "adapter"), strict=True):
-        yield prompt if isinstance(prompt, str) else _as_token_ids(prompt), name
+        is_one = prompts.dim() <= (2 if prompts.is_floating_point() else 1)
+    else:
+        is_one = not is_batch(prompts)
+    return [prompts] if is_one else list(prompts)
 
 
 def _one_each(value: Any, count: int, name: str) -> list[Any]:

@@ -1,9 +1,11 @@
 """Embeddings, classifiers and scores over HTTP, against PEFT."""
 
 import math
+import shutil
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from tests.engine.pooled import save_classifier, save_embedder
@@ -90,6 +92,29 @@ def test_pairs_are_scored_and_ranked(server, heads, tokenizer, model):
     ]
     assert [each["relevance_score"] for each in ranked] == near(sorted(expected)[:0:-1])
     assert ranked[0]["document"] == {"text": TEXTS[expected.index(max(expected))]}
+
+
+def test_truncation_keeps_the_end_token_and_both_texts_of_a_pair(zoo, server, heads, tmp_path):
+    ending = AutoTokenizer.from_pretrained(zoo.base("llama"))
+    ending.backend_tokenizer.post_processor = TemplateProcessing(
+        "$A <|im_end|>", "$A <|im_start|> $B <|im_end|>", [("<|im_start|>", 1), ("<|im_end|>", 2)]
+    )
+    for name in ("search", "reward"):
+        ending.save_pretrained(folder := shutil.copytree(heads[name].folder, tmp_path / name))
+        files = [("files", (path.name, path.read_bytes())) for path in folder.iterdir()]
+        server.http.post("/v1/adapters", data={"name": "ending"}, files=files).raise_for_status()
+        ask = dict(model="ending", truncate_prompt_tokens=11)
+        if name == "search":
+            token_ids = ending(TEXTS[0], truncation=True, max_length=11).input_ids
+            (reply,) = post(server, "/v1/embeddings", input=TEXTS[0], **ask)["data"]
+            assert token_ids[-1] == 2
+            assert reply["embedding"] == near(heads[name].answer(token_ids, "lasttoken"))
+    queries, documents = [*TEXTS, "a", TEXTS[0]], [*[TEXTS[1]] * 4, "a"]
+    pairs = ending(queries, documents, truncation=True, max_length=11).input_ids
+    reply = post(server, "/score", text_1=queries, text_2=documents, use_activation=False, **ask)
+    server.http.delete("/v1/adapters/ending")
+    expected = [heads["reward"].answer(each)[0] for each in pairs]
+    assert [each["score"] for each in reply["data"]] == near(expected)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def classifying(
     check_task("classify", summary.task if summary else "generate")
     assert summary and summary.classifier
     if isinstance(prompt, str) or is_pair(prompt):
-        token_ids = tokenizer.encode(prompt)[:max_tokens]
+        token_ids = tokenizer.encode_within(prompt, max_tokens)
     else:
         token_ids = as_token_ids(prompt)[:max_tokens]
     while len(token_ids) > 1 and token_ids[-1] == summary.classifier.pad_token_id:
@@ -116,9 +116,8 @@ def _encode(
         prefix, text = prefix.lower(), text.lower()
     if embedder.as_chat:
         return _encode_as_chat(prefix, text, tokenizer, embedder)[:max_tokens], 0
-    token_ids = tokenizer.encode_within(
-        prefix + text, embedder.max_tokens, embedder.truncation_side
-    )[:max_tokens]
+    most = min(filter(None, (embedder.max_tokens, max_tokens)), default=None)
+    token_ids = tokenizer.encode_within(prefix + text, most, embedder.truncation_side)
     num_unpooled = 0 if embedder.pools_prefix or not prefix else _count_prefix(prefix, tokenizer)
     if num_unpooled >= len(token_ids) > 0:
         raise RequestError("No token is left to pool, besides those of the prefix", "prompt")

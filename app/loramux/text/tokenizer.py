@@ -102,14 +102,22 @@ class Tokenizer:
             return tuple(self.encode(text, add_special_tokens=False)[:most])
         return () if isinstance(prediction, str) else prediction[:most]
 
-    def encode_within(self, text: str, max_tokens: int | None, side: str) -> list[int]:
-        """Cut the text's own tokens on one side, so that any special ones around them stay."""
+    def encode_within(
+        self, text: str | tuple[str, str], max_tokens: int | None, side: str = "right"
+    ) -> list[int]:
+        """Cut as transformers does: special tokens stay, and of a pair the longer text yields."""
         token_ids, backend = self.encode(text), self.require_vocabulary().backend
         if max_tokens is None or len(token_ids) <= max_tokens:
             return token_ids
-        own = _encode(backend.encode_batch_fast, text, False)
-        own.truncate(max(max_tokens - backend.num_special_tokens_to_add(False), 0), direction=side)
-        return list(backend.post_process(own).ids)
+        texts = [text] if isinstance(text, str) else text
+        parts = [_encode(backend.encode_batch_fast, each, False) for each in texts]
+        room = max_tokens - backend.num_special_tokens_to_add(len(parts) == 2)
+        if room < len(parts):
+            raise RequestError(f"A limit of {max_tokens} tokens leaves none of the text", "prompt")
+        for number, part in enumerate(sorted(parts, key=len)):
+            part.truncate(room // (len(parts) - number), direction=side)
+            room -= len(part)
+        return list(backend.post_process(*parts).ids)
 
     def locate_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode(text)` begins, in characters. An added BOS has no width."""

@@ -34,7 +34,7 @@ def request(custom_id, url="/v1/completions", **body):
 
 
 def parse_answers(content):
-    return [json.loads(line) for line in content.split(b"\n") if line]
+    return [json.loads(line) for line in content.split(b"\n") if line.strip()]
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def test_adapters_and_routes_mix_and_each_bad_line_gets_an_error_line(shop, run,
         request("long", prompt="x" * 500): "past the limit",
         request("latin", prompt="\udce9"): "not UTF-8",
         request("absent", model="absent"): "does not exist",
+        request("typo", "/generate", inputs="a", parameters={"adapter_id": "sq"}): "is not under",
         request("wrong", temperature=-1): "temperature",
     }
     answers = run("\n".join([*good, "", *bad]).encode(errors="surrogateescape"), "alice")
@@ -106,10 +107,13 @@ def test_a_run_goes_on_from_any_point_and_however_the_file_was_saved_again(shop,
         assert sorted(each["id"] for each in run(saved_again)) == ids
         assert out.read_bytes().startswith(kept)
         assert len(sent) - num_sent == 3 - kept.count(b"status_code")
+    first, _, *rest = whole.splitlines()
+    out.write_bytes(b"\r\n".join([b"\xef\xbb\xbf" + first, b"", *rest, b""]))  # edited by hand
+    assert sorted(each["id"] for each in run()) == ids
     assert run([*texts, request("added")])[-1]["custom_id"] == "added"
 
 
-@pytest.mark.parametrize("other", [b"my notes", b'{"id": [1]}\n', b"\n", None])
+@pytest.mark.parametrize("other", [b"my notes", b'{"id": [1]}\n', b"\n1\n", None])
 def test_an_output_that_is_not_this_inputs_is_left_alone(run, tmp_path, other):
     run([request("a")])
     out = tmp_path / "out.jsonl"
@@ -176,6 +180,13 @@ def test_an_engine_that_dies_in_this_process_stops_the_batch(zoo, monkeypatch):
         monkeypatch.setattr(Engine, "step", lambda _: 1 / 0)
         with pytest.raises(LoramuxError, match="ZeroDivisionError"):
             llm.answer([request("a")])
+    with pytest.raises(LoramuxError, match="closed"):
+        llm.answer([request("a")])
+
+
+def test_a_setting_that_a_batch_would_ignore_is_refused():
+    with pytest.raises(LoramuxError, match="state_dir is a server's setting"):
+        BatchLLM("unused", state_dir="store")
 
 
 @pytest.mark.slow

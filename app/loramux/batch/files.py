@@ -3,6 +3,7 @@
 What must be known of every line is in a temporary SQLite file, so memory does not grow with them.
 """
 
+import codecs
 import fcntl
 import os
 import sqlite3
@@ -91,11 +92,13 @@ class BatchFiles:
     def _read_answers(self) -> None:
         """Cut off the half line that a kill leaves. Change no file that is not this input's."""
         self._answers.seek(0)
-        num_bytes = 0
-        for number, content in enumerate(self._answers, 1):
-            if not content.endswith(b"\n") and _LINE_START.startswith(content[: len(_LINE_START)]):
-                self._answers.truncate(num_bytes)
+        for number, saved in enumerate(self._answers, 1):
+            content = saved.removeprefix(codecs.BOM_UTF8).strip()  # people delete lines by hand
+            if not saved.endswith(b"\n") and _LINE_START.startswith(content[: len(_LINE_START)]):
+                self._answers.truncate(self._answers.tell() - len(saved))
                 break
+            if not content:
+                continue
             try:
                 answer = orjson.loads(content)
                 is_ours = self._index.execute("DELETE FROM unanswered WHERE id = ?", [answer["id"]])
@@ -108,4 +111,3 @@ class BatchFiles:
                     f"{self._requests.name} as it is now. Delete the output, or choose another"
                 )
             self.num_answered += 1
-            num_bytes += len(content)

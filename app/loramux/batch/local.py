@@ -12,13 +12,14 @@ import httpx
 
 from loramux.adapters.registry.name_index import NameIndex
 from loramux.api.app import create_app
+from loramux.batch import BATCH_SETTINGS
 from loramux.batch.lines import Line, RawReply, number_lines
 from loramux.batch.sender import Send, answer_all
 from loramux.concurrency.tasks import Tasks
 from loramux.config import DEFAULT_MODEL, Settings
 from loramux.engine.engine import Engine
 from loramux.engine.local import LocalEngine
-from loramux.errors import UnavailableError
+from loramux.errors import SettingsError, UnavailableError
 from loramux.gateway.gateway import Gateway
 from loramux.gateway.state import open_store
 from loramux.models.description import ModelDescription
@@ -83,6 +84,8 @@ class BatchLLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         parsed = Settings.parse({"model": os.fspath(model), **settings})
+        if others := settings.keys() - set(BATCH_SETTINGS):
+            raise SettingsError(f"{min(others)} is a server's setting: a batch has no use for it")
         self._concurrency = 2 * parsed.max_sequences
         self._stack, self._loop = contextlib.AsyncExitStack(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="batch", daemon=True)
@@ -95,6 +98,8 @@ class BatchLLM:
 
     def answer(self, lines: Iterable[str]) -> list[str]:
         """A line of output for each line that is not blank, in the same order."""
+        if not self._thread.is_alive():
+            raise UnavailableError("This BatchLLM has been closed")
         answers: dict[int, bytes] = {}
 
         def write(number: int, answer: bytes, _: bool) -> None:
@@ -117,4 +122,8 @@ class BatchLLM:
         self.close()
 
     def _run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        running = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return running.result()
+        finally:
+            running.cancel()  # after Ctrl-C

@@ -18,6 +18,8 @@ RETRY_S = 1.0
 NO_ANSWER = 0
 """The status of a request whose connection failed."""
 
+_FOR_ANY_KEY = "/v1/status/summary"
+
 Send = Callable[[str, str, bytes | None], Awaitable[RawReply]]
 """Takes a method, a path and a body."""
 
@@ -69,7 +71,8 @@ async def _ask(send: Send, line: Line) -> RawReply:
     tries = itertools.count(1)
     while True:
         reply = await send("POST", line.url, line.body)
-        if reply.status in (401, 403):
+        # A line may name a source that is forbidden. Only then is the same key welcome elsewhere.
+        if reply.status in (401, 403) and (await send("GET", _FOR_ANY_KEY, None)).status != 200:
             raise AuthenticationError(reply.explain()["message"])
         if reply.status == 429:
             await asyncio.sleep(reply.retry_after_s)

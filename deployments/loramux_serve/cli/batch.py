@@ -9,17 +9,15 @@ from typing import Annotated, Any
 import typer
 from tqdm import tqdm
 
+from loramux.batch import BATCH_SETTINGS
 from loramux.batch.files import BatchFiles, open_batch
 from loramux.batch.sender import Send, answer_all, connect
-from loramux.config import EngineSettings
 from loramux.errors import SettingsError
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, Client, Url
 from loramux_serve.cli.flags import read_settings, with_flags_for
 
-_OF_A_SERVER = ("served_name", "chat_format", "adapters", "adapter_dirs", "allowed_sources")
 
-
-@with_flags_for([*EngineSettings.model_fields, *_OF_A_SERVER])
+@with_flags_for(BATCH_SETTINGS)
 def batch(
     context: typer.Context,
     requests: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="OpenAI's batch format")],

@@ -1,5 +1,6 @@
 """`loramux batch`: every line gets one answer, whatever the line and however the run ends."""
 
+import asyncio
 import fcntl
 import json
 import sys
@@ -160,6 +161,20 @@ def test_a_quota_and_an_outage_are_waited_out(open_shop, tmp_path, monkeypatch):
         shop.router._sessions.closed = False
         assert running.result().exit_code == 0
     assert [each["error"] for each in parse_answers((tmp_path / "out").read_bytes())] == [None] * 2
+
+
+def test_a_sleeping_server_is_waited_for():
+    asleep = [lines.RawReply(503, b"{}", retry_after_s=0)] * 2 * sender.MAX_TRIES
+    answers = []
+
+    async def send(method, path, body):
+        if method == "POST" and asleep:
+            return asleep.pop()
+        return lines.RawReply(200, b'{"sleeping": true}')
+
+    batch = iter([lines.Line.parse(1, request("a"))])
+    asyncio.run(sender.answer_all(send, batch, 1, lambda *answer: answers.append(answer)))
+    assert [has_failed for _, _, has_failed in answers] == [False]
 
 
 def test_a_batch_in_this_process_answers_as_peft_does(zoo, tmp_path):

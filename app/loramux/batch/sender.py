@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from typing import Any
 
 import aiohttp
 
@@ -17,8 +18,6 @@ MAX_TRIES = 3
 RETRY_S = 1.0
 NO_ANSWER = 0
 """The status of a request whose connection failed."""
-
-_FOR_ANY_KEY = "/v1/status/summary"
 
 Send = Callable[[str, str, bytes | None], Awaitable[RawReply]]
 """Takes a method, a path and a body."""
@@ -71,10 +70,12 @@ async def _ask(send: Send, line: Line) -> RawReply:
     tries = itertools.count(1)
     while True:
         reply = await send("POST", line.url, line.body)
-        # A line may name a source that is forbidden. Only then is the same key welcome elsewhere.
-        if reply.status in (401, 403) and (await send("GET", _FOR_ANY_KEY, None)).status != 200:
+        # A 403 may be for a source that the line names. Then the same key is welcome elsewhere.
+        if reply.status == 401 or (reply.status == 403 and not await _summarize(send)):
             raise AuthenticationError(reply.explain()["message"])
-        if reply.status == 429:
+        if reply.status == 429 or (
+            reply.status == 503 and (await _summarize(send)).get("sleeping")
+        ):
             await asyncio.sleep(reply.retry_after_s)
         elif NO_ANSWER < reply.status < 500 or reply.explain()["code"] == DeadlineError.code:
             return reply
@@ -82,6 +83,12 @@ async def _ask(send: Send, line: Line) -> RawReply:
             await asyncio.sleep(RETRY_S)
         else:
             return reply
+
+
+async def _summarize(send: Send) -> dict[str, Any]:
+    """The server's state, or nothing if it does not tell this caller."""
+    reply = await send("GET", "/v1/status/summary", None)
+    return reply.body if reply.status == 200 and isinstance(reply.body, dict) else {}
 
 
 async def _wait_for_health(send: Send, patience_s: float) -> bool:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessage
 from transformers import AutoTokenizer
 
+from loramux import RequestError
 from tests.api.echo_engine import EchoEngine
 from tests.api.server import Server
 from tests.text.templates import NOT_FOR_PARTS, TEMPLATES
@@ -130,3 +131,15 @@ def test_python_callers_may_pass_back_a_clients_message_object(echo):
         messages, add_generation_prompt=True, return_dict=False
     )
     assert echo.tokenizer.encode_chat(messages) == expected
+
+
+@pytest.mark.parametrize("kind", ["image", "image_url", "input_audio"])
+def test_python_callers_are_told_that_only_text_is_read(echo, kind):
+    parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: "cat"}]
+    with pytest.raises(RequestError, match=f"not '{kind}'"):
+        echo.tokenizer.encode_chat([{"role": "user", "content": parts}])
+
+
+def test_the_last_message_can_be_continued_from_the_templates_variables(echo):
+    messages, wish = [{"role": "assistant", "content": "It is"}], {"continue_final_message": True}
+    assert render(echo, messages=messages, chat_template_kwargs=wish).endswith("It is")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ NO_PARAMETERS = {"type": "object", "properties": {}}
 TOOL_NAME = r"^[\w.-]{1,128}$"
 SYSTEM_ROLES = ("system", "developer")
 
+_MEDIA = re.compile("image|video|audio|file|document")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -27,6 +29,7 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
         if not isinstance(given, dict):
             raise RequestError(f"A message is a dict, not a {type(given).__name__}", "messages")
         message = {name: value for name, value in given.items() if value is not None}
+        _refuse_media(message.get("content"))
         # Clients and templates disagree on what to call the reasoning.
         if found := [message[name] for name in _REASONING_FIELDS if name in message]:
             message = {"thinking": found[0], **message, "reasoning_content": found[0]}
@@ -102,6 +105,13 @@ def fill_tool(tool: Any) -> Any:
 
 def fill_description(tool: Any) -> Any:
     return _fill(tool, {}, {"description": ""})
+
+
+def _refuse_media(content: object) -> None:
+    """Given such a part, a template drops it, prints it, or drops the whole message's text."""
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and _MEDIA.search(kind := str(part.get("type"))):
+            raise RequestError(f"Only text parts are supported, not {kind!r:.100}", "messages")
 
 
 def _fill(item: Any, defaults: Message, function_defaults: Message) -> Any:

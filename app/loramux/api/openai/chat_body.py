@@ -43,6 +43,7 @@ class TemplateFields(Body):
     verbosity: Verbosity | None = None
 
     def conversation(self) -> Conversation:
+        as_variable = self.chat_template_kwargs.get("continue_final_message")  # vLLM takes it there
         return Conversation(
             messages=for_template(self.messages),
             tools=[tool.as_sent() for tool in self.tools],
@@ -52,7 +53,7 @@ class TemplateFields(Body):
             reasoning_effort=self.reasoning_effort,
             verbosity=self.verbosity,
             add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
+            continue_final_message=self.continue_final_message or as_variable is True,
             template_variables=self.chat_template_kwargs,
         )
 

@@ -8,6 +8,7 @@ import torch
 
 from loramux.gateway import limits
 from tests.api.checks import LOGPROB_TOLERANCE, Stream, check_zoo, complete
+from tests.api.scripted import ABORT, ScriptedEngine
 from tests.api.server import read_events, wait_for
 from tests.zoo import load_peft_model
 
@@ -191,3 +192,10 @@ def test_a_body_past_the_limit_is_a_413_even_if_its_length_is_not_declared(serve
     monkeypatch.setattr(limits, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
         assert server.http.post("/v1/completions", content=content).status_code == 413
+
+
+def test_an_echo_that_is_aborted_before_its_prompt_is_scored_has_null_logprobs(scripted):
+    ScriptedEngine.scripts = [[ABORT]]
+    body = {"prompt": [5, 6], "echo": True, "logprobs": 0}
+    (choice,) = scripted.http.post("/v1/completions", json=body).json()["choices"]
+    assert (choice["finish_reason"], choice["logprobs"]["token_logprobs"]) == ("abort", [None] * 2)

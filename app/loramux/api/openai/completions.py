@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import AsyncGenerator
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple, Self
 
 from fastapi import APIRouter, Response
@@ -133,7 +134,8 @@ class _TextWriter:
             prompt_text, offsets = self._echo()
             choice["text"], self._prompt_length = prompt_text + completion.text, len(prompt_text)
         if self._body.logprobs is not None:
-            scored = [*zip(self._prompt.token_ids, prompt_logprobs, strict=True)] if echo else []
+            # A pause may abort a sequence before its prompt has been scored.
+            scored = [*zip_longest(self._prompt.token_ids, prompt_logprobs)] if echo else []
             scored += scored_tokens(completion)
             first = self._num_written
             self._num_written += len(completion.token_ids)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from loramux import LLM, AdapterError, LoramuxError, RequestError, SamplingParams, SettingsError
+from loramux.engine.engine import Engine
 from tests.engine.checks import GREEDY, TOLERANCE, assert_same, small_llm
 from tests.zoo import cached_zoo, load_peft_model
 
@@ -136,3 +137,11 @@ def test_a_closed_llm_says_so():
     llm.close()
     with pytest.raises(LoramuxError, match="closed"):
         llm.generate([5])
+
+
+def test_a_bad_adapter_at_the_start_frees_the_engine(monkeypatch, tmp_path):
+    closed, close = [], Engine.close
+    monkeypatch.setattr(Engine, "close", lambda engine: closed.append(close(engine)))
+    with pytest.raises(AdapterError) as kept:
+        small_llm(cached_zoo().base("llama"), adapters={"a": tmp_path}, cuda_graphs=False)
+    assert closed and kept.traceback

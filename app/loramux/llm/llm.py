@@ -71,9 +71,13 @@ class LLM:
         self._catalogue = Catalogue(folder.name, base, parsed.model, forks, vet)
         self._has_default_heads = parsed.medusa is not None
         heads = {DEFAULT_HEADS: parsed.medusa} if parsed.medusa else {}
-        self.load_adapters({**(adapters or {}), **heads})
-        if heads:
-            require_heads(self._catalogue.describe(DEFAULT_HEADS))
+        try:
+            self.load_adapters({**(adapters or {}), **heads})
+            if heads:
+                require_heads(self._catalogue.describe(DEFAULT_HEADS))
+        except BaseException:
+            self.close()  # a notebook keeps the traceback, and through it the device's memory
+            raise
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -1,1 +1,7 @@
-from tests.api.conftest import pytest_itemcollected, server, shared_server, zoo  # noqa: F401
+from tests.api.conftest import (  # noqa: F401
+    pytest_itemcollected,
+    scripted,
+    server,
+    shared_server,
+    zoo,
+)

@@ -15,6 +15,7 @@ from loramux_serve import placement
 from loramux_serve.cli import app, serve
 from loramux_serve.defaults import complete
 from tests.api.checks import answers_like
+from tests.api.scripted import saying
 from tests.api.server import Server
 from tests.api.test_chat import chat
 from tests.api.test_profile import count_events, keeping_busy
@@ -78,6 +79,12 @@ def test_chat_prints_what_the_api_answers(server):
     expected = chat(server.client, "rank_3").choices[0].message.content
     flags = ["-m", "rank_3", "--temperature", 0, "--max-tokens", 12]
     assert run("chat", *flags, url=server.url, typed="héllo\n") == f"{expected}\n"
+
+
+def test_chat_shows_a_models_reasoning_apart_from_its_answer(scripted):
+    saying(scripted, "<think>Hm.</think>Yes")
+    result = CliRunner().invoke(app, ["chat", "Is it?", "-m", "qwen3", "--url", scripted.url])
+    assert (result.stderr, result.stdout) == ("Hm.", "Yes\n")
 
 
 def test_status_shows_the_replicas(server):

@@ -22,7 +22,10 @@ def chat(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
-    """Talk to the base model or to adapters. Each keeps its own side of the conversation."""
+    """Talk to the base model or to adapters. Each keeps its own side of the conversation.
+
+    Any reasoning goes to the standard error.
+    """
     client = Client(url, api_key)
     opening = [{"role": "system", "content": system}] if system else []
     conversations = {name: list(opening) for name in model or [""]}
@@ -54,8 +57,10 @@ def _stream_reply(client: Client, body: dict[str, Any]) -> str:
             for chunk in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
                 if "error" in chunk:
                     raise LoramuxError(chunk["error"]["message"])
-                text = chunk["choices"][0]["delta"]["content"]
-                print(text, end="", flush=True)
-                reply += text
+                delta = chunk["choices"][0]["delta"]
+                if thought := delta.get("reasoning_content"):
+                    typer.secho(thought, dim=True, nl=False, err=True)
+                print(delta["content"], end="", flush=True)
+                reply += delta["content"]
     print()
     return reply

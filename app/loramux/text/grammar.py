@@ -19,8 +19,7 @@ from loramux.concurrency.limits import Limits
 from loramux.concurrency.stack import call_with_stack
 from loramux.errors import RequestError
 from loramux.text.sandbox import MEMORY_LIMIT_BYTES, sandbox
-from loramux.text.schemas import Schema as Schema
-from loramux.text.schemas import restate
+from loramux.text.schemas import Schema, restate
 from loramux.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 2**20
@@ -73,7 +72,8 @@ class Rules:
     def schema(self, schema: Schema) -> str:
         self._num_bytes += len(json.dumps(schema))
         if self._num_bytes > MAX_SCHEMA_BYTES:
-            raise _too_large(self._param)
+            message = f"A request's schemas have at most {MAX_SCHEMA_BYTES} bytes together"
+            raise RequestError(message, self._param)
         self._schemas.append(schema)
         return f"schema_{len(self._schemas) - 1}"
 
@@ -140,12 +140,6 @@ def try_compiling(text: str, param: str) -> None:
         ) from None
     if error:
         raise RequestError(f"The grammar cannot be followed: {error.splitlines()[0]:.500}", param)
-
-
-def _too_large(param: str) -> RequestError:
-    return RequestError(
-        f"A request's schemas have at most {MAX_SCHEMA_BYTES} bytes together", param
-    )
 
 
 def _find_error(text: str) -> str:

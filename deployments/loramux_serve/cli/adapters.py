@@ -18,7 +18,7 @@ from loramux.config import DEFAULT_MODEL, Settings
 from loramux.errors import RequestError
 from loramux_serve.cli import printing, versions
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Tenant, Url, in_path
-from loramux_serve.cli.printing import print_adapter
+from loramux_serve.cli.printing import print_adapter, print_json
 
 app = typer.Typer(help="Add, inspect and remove adapters.", no_args_is_help=True)
 
@@ -85,7 +85,7 @@ def list_adapters(
         adapters += page["data"]
         has_more = page["has_more"]
     if as_json:
-        print(json.dumps(adapters, indent=2))
+        print_json(adapters)
         return
     version = Column("version", no_wrap=True, min_width=12)  # whole, to be copied into name@version
     table = Table("name", version, "ranks", "size", "resident", "pinned", box=None)
@@ -104,7 +104,7 @@ def list_adapters(
         if adapter.get("split"):
             print(f"{adapter['name']}: {printing.show(printing.show_split(adapter['split']))}")
         if adapter.get("error"):
-            print(f"{adapter['name']}: {adapter['error']}")
+            print(f"{adapter['name']}: {printing.show(adapter['error'])}")
 
 
 @app.command()

@@ -10,6 +10,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A cell that does not fit is folded and never cut, since it may be a version or a count."""
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
@@ -27,7 +31,7 @@ def print_fields(fields: Mapping[str, Any]) -> None:
 
 def print_adapter(adapter: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(adapter, indent=2))
+        print_json(adapter)
         return
     summary = adapter.pop("summary") or {}
     adapter.pop("history", None)

@@ -1,18 +1,17 @@
 """`loramux status`."""
 
-import json
-
 import rich
 from rich.table import Table
 
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Url
+from loramux_serve.cli.printing import print_json
 
 
 def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = False) -> None:
     """Show a running server's replicas, pools and queues."""
     state = Client(url, api_key).call("GET", "/v1/status")
     if as_json:
-        print(json.dumps(state, indent=2))
+        print_json(state)
         return
     print(
         f"{state['model']}: {'serving' if state['serving'] else 'not serving'}, "

@@ -8,7 +8,7 @@ import typer
 from loramux.config import TenantTerms
 from loramux.errors import RequestError
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Url, in_path
-from loramux_serve.cli.printing import format_time, print_fields, print_table
+from loramux_serve.cli.printing import format_time, print_fields, print_json, print_table
 
 app = typer.Typer(help="Add, change and remove tenants and their keys.", no_args_is_help=True)
 
@@ -23,7 +23,7 @@ def list_tenants(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson
     """List the tenants."""
     tenants = Client(url, api_key).call("GET", "/v1/tenants")["data"]
     if as_json:
-        print(json.dumps(tenants, indent=2))
+        print_json(tenants)
         return
     rows = [
         [
@@ -129,7 +129,7 @@ def _path(name: str) -> str:
 
 def _print_tenant(tenant: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(tenant, indent=2))
+        print_json(tenant)
         return
     keys = tenant.pop("keys")
     print_fields({"name": tenant["name"]} | tenant)

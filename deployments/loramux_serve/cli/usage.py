@@ -2,7 +2,6 @@
 
 import calendar
 import csv
-import json
 import sys
 from datetime import datetime
 from typing import Annotated
@@ -11,7 +10,7 @@ import typer
 
 from loramux.errors import RequestError
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Url
-from loramux_serve.cli.printing import print_table
+from loramux_serve.cli.printing import print_json, print_table
 
 _GROUPS = ("day", "tenant", "adapter")
 _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
@@ -42,7 +41,7 @@ def usage(
     query = {name: value for name, value in given.items() if value is not None}
     data = Client(url, api_key, tenant).call("GET", "/v1/usage", params=query)["data"]
     if as_json:
-        print(json.dumps(data, indent=2))
+        print_json(data)
         return
     columns = [*(name for name in _GROUPS if name in group_by), *_COUNTS]
     rows = [[row[name] for name in columns] for row in data]

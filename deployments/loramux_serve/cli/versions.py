@@ -11,7 +11,7 @@ import typer
 from loramux.adapters.files import ADAPTER_FILES
 from loramux.errors import LoramuxError, RequestError
 from loramux_serve.cli.client import DEFAULT_URL, ApiKey, AsJson, Client, Tenant, Url, in_path
-from loramux_serve.cli.printing import format_time, print_adapter, print_table
+from loramux_serve.cli.printing import format_time, print_adapter, print_json, print_table
 
 
 def history(
@@ -24,7 +24,7 @@ def history(
     """List an adapter's kept versions, newest first."""
     adapter = Client(url, api_key, tenant).call("GET", f"/v1/adapters/{in_path(name)}")
     if as_json:
-        print(json.dumps(adapter["history"], indent=2))
+        print_json(adapter["history"])
         return
     roles = {adapter["version"]: "current", adapter["previous_version"]: "previous"}
     rows = [

@@ -5,13 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from loramux.adapters.files import (
-    check_size,
-    is_adapter,
-    list_stored_files,
-    refusal,
-    select_files,
-)
+from loramux.adapters.files import check_size, is_adapter, list_stored_files, refusal, select_files
 from loramux.adapters.sources.source import Files, changed_meanwhile
 from loramux.adapters.storage import S3Storage
 from loramux.errors import UnavailableError

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from loramux.adapters.files import (
-    refusal,
-)
+from loramux.adapters.files import refusal
 from loramux.errors import AdapterError
 
 Files = Iterator[tuple[str, Iterable[bytes]]]

@@ -5,11 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loramux.adapters.files import (
-    CONFIG,
-    SAFETENSORS,
-    refusal,
-)
+from loramux.adapters.files import CONFIG, SAFETENSORS, refusal
 from loramux.adapters.sources.source import Files
 
 

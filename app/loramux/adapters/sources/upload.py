@@ -6,12 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import BinaryIO
 
-from loramux.adapters.files import (
-    MARKS,
-    read_blocks,
-    refusal,
-    select_from_tree,
-)
+from loramux.adapters.files import MARKS, read_blocks, refusal, select_from_tree
 from loramux.adapters.sources.source import Files
 
 

@@ -4,10 +4,7 @@ import dataclasses
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from loramux.api.body import Body, Items, Reference
 from loramux.api.caller import Caller
@@ -15,7 +12,7 @@ from loramux.api.job_body import JobBody, RequestId, SequenceFields, Truncation
 from loramux.errors import RequestError
 from loramux.gateway.job import Job, Model
 from loramux.sampling import MAX_LOGPROBS, SamplingParams
-from loramux.text.grammar import Schema
+from loramux.text.schemas import Schema
 from loramux.text.transcript import TextOptions
 
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]

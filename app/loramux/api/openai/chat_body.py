@@ -3,10 +3,7 @@
 import dataclasses
 from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from loramux.api.body import Body, Items
 from loramux.api.openai.bodies import GenerationBody, LogprobCount

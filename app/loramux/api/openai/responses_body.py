@@ -10,8 +10,8 @@ from loramux.api.openai.bodies import OpenAIBody
 from loramux.errors import RequestError
 from loramux.gateway import limits
 from loramux.text.conversation import Conversation, Effort, Verbosity
-from loramux.text.grammar import Schema
 from loramux.text.messages import TOOL_NAME, parse_arguments
+from loramux.text.schemas import Schema
 
 _STATELESS = "this server stores no responses, so send the whole history in `input`"
 

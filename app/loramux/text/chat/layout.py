@@ -12,7 +12,8 @@ from loramux.text.chat.formats.interface import ToolUse
 from loramux.text.chat.reader import ReplyReader
 from loramux.text.chat.scanner import SPACE, Reading
 from loramux.text.chat.thinking import THOUGHT_MARKERS, THOUGHTS, Thought
-from loramux.text.grammar import Rules, Schema
+from loramux.text.grammar import Rules
+from loramux.text.schemas import Schema
 
 _BARE_CALLS = {"{": r"\{", "[": r"\[\s*\{"}
 """How calls begin, by their bare opener."""

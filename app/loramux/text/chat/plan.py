@@ -15,8 +15,9 @@ from loramux.text.chat.reader import ReplyReader
 from loramux.text.chat.thinking import find_open_thought
 from loramux.text.chat.traits import Traits
 from loramux.text.conversation import Conversation
-from loramux.text.grammar import Grammar, Rules, Schema, split_markers
+from loramux.text.grammar import Grammar, Rules, split_markers
 from loramux.text.messages import NO_PARAMETERS, whole_text
+from loramux.text.schemas import Schema
 from loramux.text.tokenizer import Tokenizer
 from loramux.text.transcript import TextOptions
 

@@ -15,8 +15,8 @@ from loramux.text.chat.formats.literals import (
     read_fields,
 )
 from loramux.text.chat.scanner import NAME, Reading, Scanner
-from loramux.text.grammar import Rules, Schema, literal
-from loramux.text.schemas import alternatives, is_only_of_type, plain_choices, plain_items
+from loramux.text.grammar import Rules, literal
+from loramux.text.schemas import Schema, alternatives, is_only_of_type, plain_choices, plain_items
 
 _CLOSER = "<tool_call|>"
 _MAX_DEPTH = 4

@@ -10,12 +10,14 @@ recipient may also come before the channel, as the template writes it. A call en
 import re
 from collections.abc import Sequence
 
-from loramux.text.chat.events import Arguments, Call, CallEnd, CallStart
+from loramux.text.chat.events import Call
 from loramux.text.chat.formats.interface import ChatFormat, Tools, ToolUse
+from loramux.text.chat.formats.json_calls import read_named_call
 from loramux.text.chat.layout import Layout
 from loramux.text.chat.reader import ReplyReader
-from loramux.text.chat.scanner import NAME, SPACE, MalformedError, Reading, Scanner
-from loramux.text.grammar import Rules, Schema, literal
+from loramux.text.chat.scanner import NAME, SPACE, Reading, Scanner
+from loramux.text.grammar import Rules, literal
+from loramux.text.schemas import Schema
 
 _START, _CHANNEL, _TYPE, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _END, _CALL = "<|end|>", "<|call|>"
@@ -83,13 +85,7 @@ class _Harmony(ChatFormat):
             yield from text.expect(*_CHANNELS)
         yield from _read_type(text)
         yield from text.expect(_MESSAGE)
-        yield from text.span(SPACE)
-        if (yield from text.peek()) != "{":
-            raise MalformedError
-        yield CallStart(name)
-        yield from text.json(Arguments)
-        yield Arguments("}")
-        yield CallEnd()
+        yield from read_named_call(text, name)
         yield from text.accept(_CALL)
 
     def write_calls(self, calls: Sequence[Call]) -> str:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from loramux.text.chat.events import Call
 from loramux.text.chat.scanner import Reading, Scanner
-from loramux.text.grammar import Rules, Schema
+from loramux.text.grammar import Rules
+from loramux.text.schemas import Schema
 
 if TYPE_CHECKING:
     from loramux.text.chat.layout import Layout

@@ -65,6 +65,17 @@ def read_call_objects(text: Scanner) -> Reading[None]:
     yield from text.accept("]" if is_list else ";")
 
 
+def read_named_call(text: Scanner, name: str) -> Reading[None]:
+    """The rest of a call whose name stands outside the JSON: its arguments."""
+    yield from text.span(SPACE)
+    if (yield from text.peek()) != "{":
+        raise MalformedError
+    yield CallStart(name)
+    yield from text.json(Arguments)
+    yield Arguments("}")
+    yield CallEnd()
+
+
 def _read_fields(text: Scanner) -> Reading[None]:
     """The rest of a call's object. Its arguments stream if its name comes before them."""
     fields: dict[object, str] = {}

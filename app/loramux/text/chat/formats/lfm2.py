@@ -11,8 +11,8 @@ from loramux.text.chat.formats.interface import ANY_ARGUMENTS, ChatFormat, Tools
 from loramux.text.chat.formats.json_calls import read_call_objects
 from loramux.text.chat.formats.literals import KEY, bare_properties, dump, fields_rule, read_fields
 from loramux.text.chat.scanner import NAME, SPACE, Reading, Scanner
-from loramux.text.grammar import Rules, Schema, literal
-from loramux.text.schemas import alternatives, is_only_of_type, plain_choices
+from loramux.text.grammar import Rules, literal
+from loramux.text.schemas import Schema, alternatives, is_only_of_type, plain_choices
 
 _CLOSER = "<|tool_call_end|>"
 _PYTHON_VALUES = {

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from loramux.text.chat.events import Arguments
 from loramux.text.chat.scanner import SPACE, MalformedError, Reading, Scanner, parse_json
-from loramux.text.grammar import Rules, Schema, literal
-from loramux.text.schemas import flat_properties
+from loramux.text.grammar import Rules, literal
+from loramux.text.schemas import Schema, flat_properties
 
 RAW_QUOTE = '<|"|>'
 """Gemma's. Nothing is escaped between two of them."""

@@ -6,10 +6,10 @@ Newer:  [TOOL_CALLS]tide[ARGS]{"port": "Oban"}
 
 from collections.abc import Sequence
 
-from loramux.text.chat.events import Arguments, Call, CallEnd, CallStart
+from loramux.text.chat.events import Call
 from loramux.text.chat.formats.interface import Tools
-from loramux.text.chat.formats.json_calls import JsonCalls, read_call_objects
-from loramux.text.chat.scanner import NAME, SPACE, MalformedError, Reading, Scanner
+from loramux.text.chat.formats.json_calls import JsonCalls, read_call_objects, read_named_call
+from loramux.text.chat.scanner import NAME, SPACE, Reading, Scanner
 from loramux.text.grammar import Rules, literal
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -26,13 +26,7 @@ class _Listed(JsonCalls):
         if (yield from text.accept(_ID)):
             yield from text.span(NAME)
         yield from text.accept(_ARGUMENTS)
-        yield from text.span(SPACE)
-        if (yield from text.peek()) != "{":
-            raise MalformedError
-        yield CallStart(name)
-        yield from text.json(Arguments)
-        yield Arguments("}")
-        yield CallEnd()
+        yield from read_named_call(text, name)
 
 
 class _Named(_Listed):

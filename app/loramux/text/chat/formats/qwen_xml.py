@@ -22,8 +22,9 @@ from loramux.text.chat.formats.hermes import HERMES
 from loramux.text.chat.formats.interface import ANY_ARGUMENTS, ChatFormat, Tools
 from loramux.text.chat.formats.json_calls import read_call_objects
 from loramux.text.chat.scanner import MalformedError, Reading, Scanner, parse_json
-from loramux.text.grammar import Rules, Schema, literal
+from loramux.text.grammar import Rules, literal
 from loramux.text.schemas import (
+    Schema,
     allowed_types,
     flat_properties,
     is_any_string,

@@ -112,6 +112,7 @@ class Shards:
 
     def sample(self, guidance):
         assert guidance.num_skipped.items() <= self.num_skipped.items()
+        assert self.plans[-1].awaits_guidance or not self.num_skipped
         result = self.result
         return lambda: result
 

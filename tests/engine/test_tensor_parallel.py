@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from loramux import SamplingParams, SettingsError
+from loramux.engine.distributed.channel import Channel
 from loramux.engine.distributed.rendezvous import Rendezvous
 from tests.engine.checks import GREEDY, TOLERANCE, assert_matches_peft, assert_same, small_llm
 from tests.zoo import BASES, build_base, cached_zoo, load_peft_model, save_random_adapter
@@ -67,6 +68,14 @@ def test_shards_in_their_own_processes_sample_what_one_shard_does():
             results.append(llm.generate([PROMPT] * 2, params, "tuned"))
     for sharded, whole in zip(*results, strict=True):
         assert_same(sharded, whole)
+
+
+def test_a_plain_step_takes_one_broadcast(shards_in_threads, monkeypatch):
+    with small_llm(cached_zoo().base("llama"), tensor_parallel=2) as llm:
+        sent, send = [], Channel.send
+        monkeypatch.setattr(Channel, "send", lambda *call: (sent.append(call), send(*call)))
+        llm.generate([PROMPT] * 3, GREEDY)
+        assert len(sent) == llm._engine.status().counters.steps
 
 
 @pytest.mark.gpu

@@ -194,6 +194,8 @@ class Engine:
 
     def _guide(self, step: Step) -> Guidance:
         guidance, constrained = Guidance({}, {}), {}
+        if not step.plan.awaits_guidance:
+            return guidance
         for chunk, sequence in zip(step.plan.chunks, step.sequences, strict=True):
             attempt = step.attempts.get(sequence)
             if attempt and attempt.num_unsure and not sequence.finished:

@@ -49,7 +49,8 @@ class TensorParallel:
         """From each shard's `share` of `width` columns, to them all."""
         if self.size == 1:
             return x
-        padded = functional.pad(x, (0, -(-width // self.size) - x.shape[1]))
+        missing = -(-width // self.size) - x.shape[1]
+        padded = functional.pad(x, (0, missing)) if missing else x
         return self.all_gather(padded).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
     def take_buffers(self, device: torch.device) -> None:

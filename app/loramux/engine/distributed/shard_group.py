@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import torch
 
@@ -24,7 +24,7 @@ from loramux.errors import UnavailableError
 from loramux.models.description import ModelDescription
 from loramux.models.parallel import TensorParallel
 
-Arguments = ParamSpec("Arguments")
+Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 _IDLE_S = 0.001
@@ -49,13 +49,18 @@ class ShardGroup:
         )
         self.is_asynchronous = self._device.type == "cuda"
         self.num_graph_steps = 0
+        self._peers_wait = False
         self._reports: defaultdict[str, list[Transfer]] = defaultdict(list)
 
     def forward(self, plan: StepPlan) -> None:
-        self.num_graph_steps += self._on_every_shard(Shard.forward, plan)
+        """Most steps take this one broadcast: with no guidance to wait for, the others go on."""
+        self._peers_wait = plan.awaits_guidance
+        self._channel.send((Shard.forward if self._peers_wait else _forward_and_sample, (plan,)))
+        self.num_graph_steps += self._on_this_shard(Shard.forward, plan)
 
     def sample(self, guidance: Guidance) -> Callable[[], StepResult]:
-        return self._on_every_shard(Shard.sample, guidance).wait
+        call = self._on_every_shard if self._peers_wait else self._on_this_shard
+        return call(Shard.sample, guidance).wait
 
     def give_back(self, parts: frozenset[str]) -> None:
         self._on_every_shard(Shard.give_back, parts)
@@ -93,15 +98,23 @@ class ShardGroup:
                 self.local.close()
 
     def _on_every_shard(
-        self,
-        method: Callable[Concatenate[Shard, Arguments], Result],
-        *arguments: Arguments.args,
-        **options: Arguments.kwargs,
+        self, method: Callable[[Shard, *Arguments], Result], *arguments: *Arguments
     ) -> Result:
         """Returns shard 0's result."""
-        self._channel.send((method, arguments, options))
+        self._channel.send((method, arguments))
+        return self._on_this_shard(method, *arguments)
+
+    def _on_this_shard(
+        self, method: Callable[[Shard, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
         with torch.inference_mode(), _selecting(self._device):
-            return method(self.local, *arguments, **options)
+            return method(self.local, *arguments)
+
+
+def _forward_and_sample(shard: Shard, plan: StepPlan) -> None:
+    """Without drafts, sampling has no collective that could wait for shard 0."""
+    shard.forward(plan)
+    shard.sample(Guidance({}, {}))
 
 
 def follow(
@@ -118,8 +131,8 @@ def follow(
     channel, shard = _start_shard(settings, description, tp_rank, chosen, rendezvous)
     with torch.inference_mode(), _selecting(chosen):
         while call := channel.receive(sender=0):
-            method, arguments, options = call
-            method(shard, *arguments, **options)
+            method, arguments = call
+            method(shard, *arguments)
         shard.close()
 
 

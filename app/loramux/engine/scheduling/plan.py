@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loramux.engine.messages import Readout
 from loramux.results import TokenLogprobs
@@ -81,6 +82,16 @@ class StepPlan:
     page_copies: list[PageCopy] = field(default_factory=list)
     """Made in order, before the chunks run."""
     drafts: list[Draft] = field(default_factory=list)
+    awaits_guidance: bool = False
+    """Whether it has a grammar or drafts. If not, its `Guidance` will be empty."""
+
+    def __reduce__(self) -> tuple[Callable[..., StepPlan], tuple[object, ...]]:
+        """Plain tuples pickle five times faster than named ones."""
+        return _rebuild_plan, (vars(self) | {"chunks": list(map(tuple, self.chunks))},)
+
+
+def _rebuild_plan(fields: dict[str, Any]) -> StepPlan:
+    return StepPlan(chunks=list(map(Chunk._make, fields.pop("chunks"))), **fields)
 
 
 class Guidance(NamedTuple):

@@ -122,9 +122,11 @@ class Scheduler:
             if self._speculator
             else ([], {})
         )
-        chunks = [chunk for chunk, _ in plan.work]
-        whole = StepPlan(plan.new_sequences, plan.pages.grants, chunks, plan.pages.copies, drafts)
-        return Step(whole, [sequence for _, sequence in plan.work], attempts), endings
+        chunks, sequences = [chunk for chunk, _ in plan.work], [each for _, each in plan.work]
+        is_guided = bool(drafts) or any(sequence.constraint for sequence in sequences)
+        grants, copies = plan.pages.grants, plan.pages.copies
+        whole = StepPlan(plan.new_sequences, grants, chunks, copies, drafts, is_guided)
+        return Step(whole, sequences, attempts), endings
 
     def commit(self, step: Step, result: StepResult) -> list[Output]:
         """Apply a step's result, which is judged against its own plan, not the present state."""

@@ -1,4 +1,4 @@
-"""The ingress's log line for each HTTP request that ends, in place of Ray Serve's.
+"""The ingress's log lines for each HTTP request's start and end, in place of Ray Serve's.
 
 Serve names a request by its application's route prefix, which is `/` for all of ours. It knows
 more only of applications made with `serve.ingress`, which the ingress cannot use.

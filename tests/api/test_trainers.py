@@ -6,6 +6,7 @@ import peft
 import pytest
 
 from loramux import RequestError
+from loramux.api.handle import HandleRequests
 from loramux_serve.ingress import Ingress
 from tests.api.checks import complete
 from tests.api.echo_engine import EchoEngine
@@ -79,7 +80,7 @@ def test_the_handle_takes_n_lists_of_prompts_and_a_salt(server):
     handle = type(
         "WithoutRay", (Ingress,), dict.fromkeys(["__init__", "__del__"], lambda _: None)
     )()
-    handle._gateway = server.gateway
+    handle._requests = HandleRequests(server.gateway)
 
     def generate(prompt, seed=5, **options):
         sampling = {"max_tokens": 3, "temperature": 1, "ignore_eos": True, "seed": seed}

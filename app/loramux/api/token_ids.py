@@ -68,7 +68,7 @@ async def _generate(call: Caller, body: TokensBody) -> AsyncGenerator[bytes]:
         head = {
             "request_id": body.request_id or uuid.uuid4().hex,
             "created": int(time.time()),
-            "model": model.side or body.model or call.gateway.settings.base_name,
+            "model": model.name,
             "adapter_version": model.version,
         }
         yield await asyncio.to_thread(_write, head, generation, await generation.results())

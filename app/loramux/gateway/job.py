@@ -66,10 +66,6 @@ class Model:
     def version(self) -> str | None:
         return self.lease.adapter.version if self.lease.adapter else None
 
-    @property
-    def side(self) -> str | None:
-        return self.lease.side
-
     def check_fits(self, prompt: list[int], params: SamplingParams) -> None:
         """The engine would say so too, but only after the queue."""
         if not prompt:

@@ -117,7 +117,7 @@ class Tokenizer:
         for number, part in enumerate(sorted(parts, key=len)):
             part.truncate(room // (len(parts) - number), direction=side)
             room -= len(part)
-        return list(backend.post_process(*parts).ids)
+        return list(backend.post_process(parts[0], parts[1] if parts[1:] else None).ids)
 
     def locate_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode(text)` begins, in characters. An added BOS has no width."""

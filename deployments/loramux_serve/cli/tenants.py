@@ -1,6 +1,5 @@
 """`loramux tenants ...`, all of which need an admin key."""
 
-import json
 from typing import Annotated, Any
 
 import typer
@@ -109,9 +108,11 @@ def add_key(
 ) -> None:
     """Make a key and print it, which happens only this once."""
     made = Client(url, api_key).call("POST", f"{_path(name)}/keys", json={"label": label})
-    if not as_json:
-        typer.echo(f"The key with the id {made['id']}, which cannot be shown again:", err=True)
-    print(json.dumps(made, indent=2) if as_json else made["key"])
+    if as_json:
+        print_json(made)
+        return
+    typer.echo(f"The key with the id {made['id']}, which cannot be shown again:", err=True)
+    print(made["key"])
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -22,6 +22,7 @@ from loramux.adapters.files import (
     refusal,
     select_from_tree,
 )
+from loramux.adapters.sources.source import Files
 from loramux.errors import AdapterError, LoramuxError, UnavailableError
 from loramux.progress import LateBar
 
@@ -54,7 +55,7 @@ class HubSource:
         revision = unquote(found["revision"]) if found["revision"] else None
         return cls(url, found["repository"], revision, subfolder)
 
-    def read_files(self) -> Iterator[tuple[str, Iterable[bytes]]]:
+    def read_files(self) -> Files:
         # Not the hub's own cache, where a removed adapter would go on taking up the disk.
         with tempfile.TemporaryDirectory(prefix="loramux-") as downloads:
             with self._explaining_failures():

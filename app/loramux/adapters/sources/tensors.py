@@ -11,8 +11,6 @@ from loramux.adapters.sources.source import Files
 
 @dataclass(frozen=True)
 class TensorSource:
-    """An adapter straight from a trainer."""
-
     config: Any
     """A `peft.LoraConfig`, or its fields as a mapping."""
     state_dict: Mapping[str, Any]

@@ -23,6 +23,7 @@ from loramux.bench.load_generator import run_load
 from loramux_serve.local_ray import LOOPBACK_ENVIRONMENT, make_ray_home
 
 PRODUCTION = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+ZERO_COPY = {"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
 START_TIMEOUT_S = 300
 
 
@@ -92,7 +93,7 @@ def main(report: Report) -> None:
         if replica["adapters"]["pool"] != len(folders):
             raise RuntimeError(f"The {len(folders)} adapters were not all different and resident")
         command = [sys.executable, "-m", "benchmarks.push", url]
-        printed = subprocess.check_output(command, env=environment).splitlines()[-1]
+        printed = subprocess.check_output(command, env=environment | ZERO_COPY).splitlines()[-1]
         report["pushes under R: s until loaded, and until the first token"] = json.loads(printed)
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 from loramux import AdapterError, progress
 from loramux.adapters import files, storage
@@ -113,6 +113,29 @@ def test_tensors_from_a_trainer_are_served_like_its_files(open_store):
     for config, state_dict in ((None, {}), ({"r": object()}, {}), ({}, {"key": [1.0]}), ({}, {})):
         with pytest.raises(AdapterError, match=r"is not a|no tensors"):
             store.put(TensorSource(config, state_dict))
+
+
+def test_tensors_become_the_file_that_safetensors_writes():
+    square, dtypes = torch.randn(6, 6), (torch.half, torch.double, torch.bfloat16, torch.float)
+    tensors = {f"é{number}": square[number:].to(dtype) for number, dtype in enumerate(dtypes)}
+    tensors |= {"b": square.T, "a": square[:, 0], "B": square[0, 0], "c": square[:1, :1].T}
+    copies = {key: each.contiguous().clone() for key, each in tensors.items()}
+    files = dict(TensorSource({}, tensors).read_files())
+    assert b"".join(files[edits.WEIGHTS]) == save(copies, metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [
+        (torch.eye(2).to_sparse(), "whole, dense"),
+        (torch.eye(2, device="meta"), "whole, dense"),
+        (torch.eye(2).char(), "key is torch.int8"),
+        (torch.ones(0, 4), "key is empty"),
+    ],
+)
+def test_a_tensor_without_float_values_is_refused(open_store, tensor, cause):
+    with pytest.raises(AdapterError, match=cause):
+        open_store().put(TensorSource({"r": 2}, {"key": tensor}))
 
 
 def test_tensors_keep_the_order_of_their_patterns(open_store):

@@ -25,6 +25,7 @@ from loramux.models.spec import EMBEDDING, HEAD, Site
 _WIDEST_LINE = 256
 _NARROWEST_LINE = 16
 _MOST_PADDING = 0.1
+_FEW_ROWS = 32
 
 
 class TableChange(NamedTuple):
@@ -126,7 +127,9 @@ def _pack(
         if factor != 1:
             matrix = matrix.float() * factor
         rows = lines[first_line : first_line + size].view(len(matrix), -1)
-        rows[:, : matrix.shape[1]] = matrix
+        # As a batch of one, a matrix escapes torch's tiled transpose, which is slow for few rows.
+        target = rows[None] if len(matrix) <= _FEW_ROWS else rows
+        target[..., : matrix.shape[1]].copy_(matrix)
         descriptor[number] = first_line, len(matrix)
         first_line += size
     if dtype == torch.float16 and not lines.isfinite().all():

@@ -3,7 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+import orjson
+from numpy.typing import NDArray
 
 from loramux.adapters.files import CONFIG, SAFETENSORS, refusal
 from loramux.adapters.sources.source import Files
@@ -18,9 +22,6 @@ class TensorSource:
     label: str = "tensors"
 
     def read_files(self) -> Files:
-        import safetensors.torch  # brings in torch, which the other sources do without
-        import torch
-
         try:
             fields = self.config if isinstance(self.config, Mapping) else self.config.to_dict()
             # Sorted for a stable version, but not within the patterns, where the first match wins.
@@ -30,13 +31,33 @@ class TensorSource:
             cause = f"the config is not a LoraConfig or a mapping of JSON values ({error})"
             raise refusal(self.label, cause, "Pass model.peft_config['default']") from None
         try:
-            copies = {
-                key: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-                for key, tensor in self.state_dict.items()
-            }
-            weights = safetensors.torch.save(copies, metadata={"format": "pt"})
-        except Exception as error:
+            header, contents = self._lay_out()
+        except (AttributeError, TypeError, RuntimeError) as error:
             cause = f"the state dict is not a mapping of names to whole, dense tensors ({error})"
             raise refusal(self.label, cause, "Pass peft.get_peft_model_state_dict(model)") from None
         yield CONFIG, [config.encode()]
-        yield SAFETENSORS, [weights]
+        yield SAFETENSORS, chain([header], (each.tobytes() for each in contents))
+
+    def _lay_out(self) -> tuple[bytes, list[NDArray[Any]]]:
+        """The file that `safetensors.torch.save` gives, without its two further copies.
+
+        Those took 0.15 s for 84 MB, and a trainer waits for every push.
+        """
+        import torch  # which the other sources do without
+
+        names = {torch.double: "F64", torch.float: "F32", torch.bfloat16: "BF16", torch.half: "F16"}
+        for key, tensor in self.state_dict.items():
+            if tensor.dtype not in names:
+                cause = f"{key} is {tensor.dtype}, not a float of 16 bits or more"
+                raise refusal(self.label, cause, "Pass the adapter alone and unquantised")
+        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        contents, end, order = [], 0, list(names)
+        for _, key in sorted((order.index(t.dtype), key) for key, t in self.state_dict.items()):
+            tensor = self.state_dict[key].detach().to("cpu", copy=True)
+            contents.append((tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).numpy())
+            start, end = end, end + tensor.nbytes
+            dtype, shape = names[tensor.dtype], list(tensor.shape)
+            entries[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        header = orjson.dumps(entries)
+        header += b" " * (-len(header) % 8)
+        return len(header).to_bytes(8, "little") + header, contents

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from loramux import AdapterError
+from loramux.adapters.peft.reader import read_adapter
 from loramux.adapters.sources.folder import FolderSource
 from loramux.adapters.store.store import AdapterStore
 from loramux.adapters.tasks import Classifier, Embedder
 from tests.adapters.reference import open_base
+from tests.engine.pooled import save_embedder
 from tests.zoo import cached_zoo, edits
 
 MODULES, POOLING, SENTENCE = (
@@ -131,3 +133,12 @@ def test_what_would_not_give_its_own_answer_is_refused(store, source, kind, chan
 def test_a_classifier_is_no_part_of_a_composition(store, source):
     with pytest.raises(AdapterError, match=r"not a plain low-rank delta \(classifier\)"):
         store.put(store.composition([(put(store, source, CLASSIFIER).version, 1.0)]))
+
+
+@pytest.mark.parametrize("pattern", [r"^layers\.0\..*", r"model\.layers\.0\..*"])
+def test_an_embedders_patterns_see_the_paths_of_the_bare_decoder(tmp_path, pattern):
+    base = cached_zoo().base("llama")
+    tuned = save_embedder(base, tmp_path, alpha_pattern={pattern: 40}).model
+    deltas = read_adapter(str(tmp_path), open_base(base)).deltas
+    ours = {site.layer: delta.scale for site, delta in deltas.items() if site.name == "q_proj"}
+    assert ours == {n: e.self_attn.q_proj.scaling["default"] for n, e in enumerate(tuned.layers)}

@@ -74,13 +74,12 @@ def _read_folder(folder: Path, label: str, base: Checkpoint, check_values: bool)
 
 def _read_lora(folder: Path, file: str, base: Checkpoint, check_values: bool) -> AdapterWeights:
     config = read_config(folder)
-    scaling = Scaling(config)
     tensors, num_in_towers = drop_towers(read_tensors(folder / file, check_values), file)
     task = find_task(folder, config)
     score = take_score(tensors, file, base.spec) if task == "classify" else None
-    if task == "embed":
-        tensors = nest_in_model(tensors, file)
-    modules = group_by_module(tensors, file) if tensors or score is None else []
+    nested = nest_in_model(tensors, file) if task == "embed" else tensors
+    scaling = Scaling(config, added_prefix="" if nested.keys() == tensors.keys() else "model.")
+    modules = group_by_module(nested, file) if nested or score is None else []
     unused = [module for module in modules if any(map(base.spec.is_unused, module.sites))]
     modules = [module for module in modules if not any(map(base.spec.is_unused, module.sites))]
     has_saved_biases = any("bias" in module.tensors for module in modules)

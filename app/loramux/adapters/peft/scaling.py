@@ -22,18 +22,19 @@ _Rules = list[tuple[regex.Pattern[str], float]]
 class Scaling:
     """The patterns are an untrusted party's regexes, so their size and their time are bounded."""
 
-    def __init__(self, config: AdapterConfig) -> None:
+    def __init__(self, config: AdapterConfig, added_prefix: str) -> None:
+        """`added_prefix` begins our paths, but not those that PEFT matched in training."""
         if sum(map(len, [*config.rank_pattern, *config.alpha_pattern])) > MAX_PATTERN_CHARACTERS:
             cause = f"its patterns are over the limit of {MAX_PATTERN_CHARACTERS:,} characters"
             raise refusal(CONFIG, cause, _SIMPLIFY)
-        self._config = config
+        self._config, self._added_prefix = config, added_prefix
         self._spent_s = 0.0
         self._ranks = self._compile(config.rank_pattern)
         self._alphas = self._compile(config.alpha_pattern)
 
     def at(self, path: str) -> tuple[int, float]:
         """The rank and the scale of the module or parameter at `path`."""
-        config = self._config
+        config, path = self._config, path.removeprefix(self._added_prefix)
         lora_rank = int(self._first_match(self._ranks, path, config.r))
         alpha = self._first_match(self._alphas, path, config.lora_alpha)
         return lora_rank, alpha / (math.sqrt(lora_rank) if config.use_rslora else lora_rank)

@@ -37,8 +37,9 @@ def test_summary_tells_what_else_an_adapter_brings(open_store, copy_of):
     assert summary.has_tokenizer and summary.has_chat_template
 
 
-def test_summary_warns_of_what_is_passed_over(open_store, copy_of):
-    tokenizer = (cached_zoo()["resized_vocab"].adapter / "tokenizer.json").read_bytes()
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_summary_warns_of_what_is_passed_over(open_store, copy_of, mark):
+    tokenizer = mark + (cached_zoo()["resized_vocab"].adapter / "tokenizer.json").read_bytes()
     folder = copy_of("config_future_fields", write("tokenizer.json", tokenizer))
     assert open_store().check(FolderSource(folder)).summary.warnings == (
         "adapter_config.json: unknown fields are ignored: trained_by",

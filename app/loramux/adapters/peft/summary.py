@@ -162,7 +162,7 @@ def _check_text(path: Path) -> None:
 
 def _count_tokens(path: Path) -> int:
     try:
-        return int(tokenizers.Tokenizer.from_file(str(path)).get_vocab_size())
+        return int(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")).get_vocab_size())
     except Exception as error:  # the library raises nothing more specific
         cause = f"it is not a whole tokenizer ({error})"
         raise refusal(path.name, cause, "Save it again, or remove it to use the base's") from None

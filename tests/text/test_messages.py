@@ -143,3 +143,15 @@ def test_python_callers_are_told_that_only_text_is_read(echo, kind):
 def test_the_last_message_can_be_continued_from_the_templates_variables(echo):
     messages, wish = [{"role": "assistant", "content": "It is"}], {"continue_final_message": True}
     assert render(echo, messages=messages, chat_template_kwargs=wish).endswith("It is")
+
+
+@pytest.mark.parametrize("fields", [{"contnet": "Hello"}, {"parts": [{"text": "Hello"}]}])
+def test_a_users_text_under_another_name_is_not_dropped_in_silence(echo, fields):
+    body = {"model": "trims", "messages": [{"role": "user", **fields}]}
+    error = echo.http.post("/v1/chat/completions", json=body).json()["error"]
+    assert f"{next(iter(fields))!r} of a message without `content`" in error["message"]
+
+
+def test_a_template_may_read_such_a_field(echo):
+    messages = [{"role": "user", "thinking": "Hello"}]
+    assert "Hello" in render(echo, model="prints_calls", messages=messages)

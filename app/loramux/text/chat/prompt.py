@@ -93,8 +93,8 @@ def _describe_tools(tools: Sequence[dict[str, Any]], traits: Traits) -> str:
 def _check_shown(conversation: Conversation, prompt: str) -> None:
     """Traits come from samples, and a template may treat this chat differently.
 
-    Templates escape and trim, so what is sought is the longest word of each tool's name, and of the
-    result that the model is to answer.
+    Templates escape and trim, so what is sought is the longest word of each tool's name, of the
+    result that the model is to answer, and of whatever a user sent in place of `content`.
     """
     sought = [
         (each["function"]["name"], f"the tool {each['function']['name']!r}", "tools")
@@ -102,6 +102,11 @@ def _check_shown(conversation: Conversation, prompt: str) -> None:
     ]
     if (last := conversation.messages[-1])["role"] == "tool":
         sought.append((whole_text(last)[:1000], "the last tool result", "messages"))
+    for message in conversation.messages:
+        if message["role"] == "user" and "content" not in message:  # misspelt, or another API's
+            for name in message.keys() - {"role", "name"}:
+                what = f"the field {name!r:.100} of a message without `content`"
+                sought.append((str(message[name])[:1000], what, "messages"))
     for text, what, param in sought:
         if max(re.findall(r"[a-zA-Z0-9]+", text), key=len, default="") not in prompt:
             raise RequestError(f"This model's chat template leaves {what} out of the prompt", param)

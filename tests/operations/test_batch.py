@@ -129,6 +129,10 @@ def test_a_fault_that_is_no_lines_own_stops_the_run_and_writes_nothing(run, tmp_
         run()
     with pytest.raises(LoramuxError, match="not text in UTF-8"):
         run(request("a").encode("utf-16"))
+    one = json.loads(request("a"))
+    for whole in (json.dumps([one]), json.dumps([one], indent=2), json.dumps(one, indent=2)):
+        with pytest.raises(LoramuxError, match="each request on one line"):
+            run([whole])
     with pytest.raises(LoramuxError, match="not known"):
         run([request("a")], "nobody")
     with (out := tmp_path / "out.jsonl").open("rb") as held:

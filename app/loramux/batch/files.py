@@ -6,6 +6,7 @@ What must be known of every line is in a temporary SQLite file, so memory does n
 import codecs
 import fcntl
 import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -19,6 +20,7 @@ from loramux.batch.lines import ID_PREFIX, MAX_LINE_LENGTH, Line, number_lines
 from loramux.errors import LoramuxError, RequestError
 
 _LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
+_ONE_DOCUMENT = re.compile(r"\s*(\[\s*\{|\{\s*\n)")
 
 
 @contextmanager
@@ -30,8 +32,13 @@ def open_batch(input_path: Path, output_path: Path) -> Iterator["BatchFiles"]:
             requests = stack.enter_context(
                 input_path.open(encoding="utf-8-sig", errors="surrogateescape")
             )
-            if "\0" in requests.read(100):
+            if "\0" in (start := requests.read(100)):
                 raise RequestError(f"{input_path} is not text in UTF-8")
+            if _ONE_DOCUMENT.match(start):
+                raise RequestError(
+                    f"{input_path} is a JSON list, or is indented. Write each request on one line, "
+                    "as `jq -c` does, with no list around them"
+                )
             answers = stack.enter_context(output_path.open("a+b"))
             try:
                 fcntl.flock(answers, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -21,16 +21,27 @@ import ray
 import torch
 import yaml
 from ray import serve
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from loramux.config import DEFAULT_MODEL
 
-GROUP_SIZE, MAX_TOKENS, CLIP = 8, 12, 0.2
-QUESTION = "How was your day?"  # only one, so that the steps' rewards can be compared
+GROUP_SIZE, MAX_TOKENS, CLIP = 16, 4, 0.2
+NUM_TRAINED_LAYERS = 6  # the last ones, so that a CPU can do the backward pass
+# A policy learns only from what it samples, so the base must sometimes answer this as a pirate.
+# There is one conversation, so that the steps' rewards can be compared.
+CONVERSATION = [
+    {"role": "system", "content": "Talk like a pirate."},
+    {"role": "user", "content": "Ahoy, matey!"},
+]
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default=DEFAULT_MODEL, help="the server's base model")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=10)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
@@ -40,10 +51,16 @@ ray.init(address="auto")
 server = serve.get_app_handle("loramux")
 
 
-def adapt(base: torch.nn.Module, task: str) -> tuple[peft.PeftModel, torch.optim.Optimizer]:
-    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type=task)
+def adapt(base: PreTrainedModel, task: str) -> tuple[peft.PeftModel, torch.optim.Optimizer]:
+    config = peft.LoraConfig(
+        r=8,
+        lora_alpha=16,
+        target_modules=["gate_proj", "up_proj", "down_proj"],
+        layers_to_transform=list(range(base.config.num_hidden_layers))[-NUM_TRAINED_LAYERS:],
+        task_type=task,
+    )
     model = peft.get_peft_model(base.float(), config)
-    return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
+    return model, torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 
 def push(name: str, model: peft.PeftModel) -> None:
@@ -60,18 +77,18 @@ def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
 judge, optimizer = adapt(
     AutoModelForSequenceClassification.from_pretrained(arguments.model, num_labels=1), "SEQ_CLS"
 )
-for row in rows[:16]:
-    pair = (tokenizer.encode(text)[:MAX_TOKENS] for text in (row["pirate"], row["json"][1]))
-    better, worse = (judge(input_ids=torch.tensor([each])).logits[0, 0] for each in pair)
-    descend(optimizer, -torch.nn.functional.logsigmoid(better - worse))
+texts = [row[style] for style in ("pirate", "poet") for row in rows]
+openings = torch.tensor([token_ids[:MAX_TOKENS] for token_ids in tokenizer(texts)["input_ids"]])
+for _ in range(4):
+    better, worse = judge(input_ids=openings).logits.chunk(2)
+    descend(optimizer, -torch.nn.functional.logsigmoid(better - worse).mean())
 push("reward", judge)
 
 policy, optimizer = adapt(AutoModelForCausalLM.from_pretrained(arguments.model), "CAUSAL_LM")
 sampling = {"max_tokens": MAX_TOKENS, "ignore_eos": True, "logprobs": 0}
 # With other values, the ratios below would need `logprobs_mode: processed_logprobs`.
 uncut = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
-question = [{"role": "user", "content": QUESTION}]
-prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+prompt = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
 for step in range(arguments.steps):
     push("policy", policy)
     group = server.generate.remote(

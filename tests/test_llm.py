@@ -38,6 +38,10 @@ def test_a_stop_string_ends_the_text_and_frees_the_request(llm):
     assert llm._engine.status().kv_pages == 0
 
 
+def test_a_prediction_of_none_is_the_default():
+    assert SamplingParams(prediction=None) == SamplingParams()
+
+
 def test_an_adapter_outlives_its_folder_and_a_failed_swap(llm, tmp_path):
     zoo = cached_zoo()
     entry = zoo["rank_3"]

@@ -75,3 +75,8 @@ class SamplingParams(BaseModel):
     @classmethod
     def _accept_one_string(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _accept_none(cls, value: object) -> object:
+        return () if value is None else value

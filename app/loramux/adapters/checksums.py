@@ -31,21 +31,29 @@ class Record(BaseModel):
 
     def to_bytes(self) -> bytes:
         content = self.model_dump_json().encode()
-        return b'%s,"checksum":"%s"}' % (content[:-1], xxhash.xxh3_64_hexdigest(content).encode())
+        return b'%s,"checksum":"%s"}' % (content[:-1], _digest(content))
 
     @classmethod
     def from_bytes(cls, content: bytes | None) -> Self | None:
         """None if the file is missing or damaged."""
         if content is None:
             return None
-        if field := _CHECKSUM_FIELD.fullmatch(content, content.rfind(_CHECKSUM_FIELD_START)):
-            content = content[: field.start()] + b"}"
-            if xxhash.xxh3_64_hexdigest(content).encode() != field[1]:
-                return None
-        try:
-            return cls.model_validate_json(content)
+        try:  # a checksum that does not match stays in, as an unknown field
+            return cls.model_validate_json(strip_checksum(content) or content)
         except ValidationError:
             return None
+
+
+def strip_checksum(content: bytes) -> bytes | None:
+    """A record's JSON without that field. None unless it has one that matches."""
+    if field := _CHECKSUM_FIELD.fullmatch(content, content.rfind(_CHECKSUM_FIELD_START)):
+        rest = content[: field.start()] + b"}"
+        return rest if _digest(rest) == field[1] else None
+    return None
+
+
+def _digest(content: bytes) -> bytes:
+    return xxhash.xxh3_64_hexdigest(content).encode()
 
 
 class FileChecksum(NamedTuple):

@@ -14,9 +14,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import orjson
-import xxhash
 
-from loramux.adapters.checksums import Record
+from loramux.adapters.checksums import Record, strip_checksum
 from loramux.adapters.storage import Storage
 from loramux.errors import UnavailableError
 
@@ -55,6 +54,10 @@ def add_counts(table: Table, tenant: str, by_adapter: dict[str, Counts]) -> None
         sums[adapter] = old[0] + new[0], old[1] + new[1], old[2] + new[2], old[3] + new[3]
 
 
+def _day_path(day: str) -> str:
+    return f"usage/days/{day}.json"
+
+
 class UsageFiles:
     """Any process may `write` and `read`. One alone may `fold`."""
 
@@ -78,7 +81,7 @@ class UsageFiles:
         failure = None
         for day, names in self._list_journal().items():
             try:
-                self._storage.write(f"usage/days/{day}.json", self._add_up(day, names).to_bytes())
+                self._storage.write(_day_path(day), self._add_up(day, names).to_bytes())
             except UnavailableError as error:
                 failure = error
                 continue
@@ -89,15 +92,13 @@ class UsageFiles:
 
     def _read_folded(self, day: str) -> Table | None:
         """None unless its checksum vouches for it. Its counts stay lists, in half the time."""
-        content = self._storage.read([f"usage/days/{day}.json"])[0] or b""
-        fields, _, checksum = content.rpartition(b',"checksum":"')
-        is_sound = checksum == b'%s"}' % xxhash.xxh3_64_hexdigest(fields + b"}").encode()
-        return orjson.loads(content)["usage"] if is_sound else None
+        content = strip_checksum(self._storage.read([_day_path(day)])[0] or b"")
+        return orjson.loads(content)["usage"] if content else None
 
     def _add_up(self, day: str, names: list[EntryName]) -> _Day:
         # The day is read last, so that it holds any entry that has been deleted meanwhile.
         contents = self._storage.read([name.path for name in names])
-        path = f"usage/days/{day}.json"
+        path = _day_path(day)
         (content,) = self._storage.read([path])
         sums = _Day(through={}, usage={}) if content is None else _Day.from_bytes(content)
         if sums is None:

@@ -14,8 +14,8 @@ from tests.zoo.edits import CONFIG, WEIGHTS
 
 def test_readers_at_once_and_a_late_one_share_a_download(open_store, bucket, tmp_path, monkeypatch):
     """The readers share nothing in memory, so threads stand for processes."""
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     store, folder = open_store(f"{bucket}/state"), cached_zoo()["rank_3"].adapter
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # only now: the zoo is kept there too
     location = store.ref(store.put(FolderSource(folder)).version).location
     streamed, stream = [], S3Storage.stream
     monkeypatch.setattr(

@@ -15,7 +15,8 @@ def zoo():
     return cached_zoo()
 
 
-@pytest.fixture(scope="session")
+# Not for the whole run: an idle server's polls would take their share of every later test.
+@pytest.fixture(scope="module")
 def shared_server(zoo, tmp_path_factory):
     """The zoo's Llama, with every adapter of the zoo under `adapter_dirs`."""
     state_dir = tmp_path_factory.mktemp("state")
@@ -30,7 +31,7 @@ def server(shared_server):
     shared_server.wait_until_idle()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def scripted(zoo, tmp_path_factory):
     with scripted_server(zoo, tmp_path_factory.mktemp("scripted")) as server:
         yield server

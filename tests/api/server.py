@@ -6,6 +6,7 @@ import json
 import math
 import pickle
 import socket
+import ssl
 import threading
 import time
 
@@ -26,6 +27,9 @@ from loramux.router.router import Router
 from loramux.text.tokenizer import Tokenizer
 from loramux.transport.engine_host import EngineHost
 from loramux.transport.reporter import Reporter
+
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""Each client would spend 30 ms on loading them, to speak plain HTTP."""
 
 
 def wait_for(condition, timeout_s=120):
@@ -124,7 +128,7 @@ class Server:
         self._thread.start()
         self.start_router()
         self.url, self.gateway = self.add_ingress()
-        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.http = httpx.Client(base_url=self.url, timeout=120, verify=NO_CERTIFICATES)
         self.client = self.client_for("none")
         for _ in range(self.settings.replicas):
             self.add_replica()
@@ -133,8 +137,11 @@ class Server:
     def __exit__(self, *_):
         async def stop():
             for gateway, web, serving in self._ingresses:
-                web.should_exit = web.force_exit = True
-                await serving
+                serving.cancel()  # uvicorn's own way out sleeps for 0.15 s
+                for listening in web.servers:
+                    listening.close()
+                for connection in list(web.server_state.connections):
+                    connection.shutdown()
                 await gateway.close()
             for replica in self.replicas.values():
                 replica.reporting.cancel()
@@ -162,6 +169,7 @@ class Server:
             base_url=f"{self.url}/v1",
             api_key=key,
             max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=NO_CERTIFICATES),
             _strict_response_validation=strict,
         )
 

@@ -11,6 +11,11 @@ from tests.api.checks import answers_like
 from tests.api.server import Server
 
 GENERATING = {"/v1/completions", "/v1/chat/completions", "/generate"}
+COSTLY = {
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/generate", "/generate_stream", "/", "/v1/score", "/v1/rerank", "/v2/rerank"),
+}
+"""Left to the slow run: test_fuzz.py draws their bodies too, or another path has their route."""
 
 
 def test_the_document_resolves_every_reference(server):
@@ -28,9 +33,13 @@ def test_no_two_parts_of_bodies_share_a_name_in_the_document():
     assert names["ResponsesBody"] == max(names.values()) == 1
 
 
-@pytest.mark.parametrize("num_examples", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("num_examples", "left_out"), [(8, COSTLY), pytest.param(200, set(), marks=pytest.mark.slow)]
+)
 @pytest.mark.timeout(1800)
-def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, num_examples):
+def test_no_drawn_request_fails_the_server_or_spoils_an_answer(
+    zoo, tmp_path, num_examples, left_out
+):
     entry, answered = zoo["rank_3"], set()
     options = {"adapters": {"sql": entry.adapter}, "max_model_len": 48}
 
@@ -59,10 +68,12 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(zoo, tmp_path, nu
     with Server(entry.base, tmp_path, **options) as server:
         schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
         for operation in (result.ok() for result in schema.get_all_operations()):
+            if operation.path in left_out:
+                continue
             try_operation(operation, schemathesis.GenerationMode.POSITIVE)
             if operation.body or operation.query:
                 try_operation(operation, schemathesis.GenerationMode.NEGATIVE)
-        assert answered >= GENERATING
+        assert answered >= GENERATING - left_out
         server.wait_until_idle()
         prompt = entry.prompts[1]
         assert len(prompt.token_ids) < 40 and answers_like(server.client, "sql", entry)

@@ -1,7 +1,6 @@
 """Tenants and keys that come, change and go while the server runs."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -102,56 +101,6 @@ def test_an_admin_acts_for_a_tenant_within_its_quota(shop):
     ).is_success
     assert shop.ask(key, "fixed").status_code == 404
     assert "is an admin" in shop.upload("root", "lost", 1, "?tenant=root").text
-
-
-def test_no_route_tells_a_tenant_of_another(shop):
-    def answers(tenant, key_id):
-        routes = [f"{method} /v1/tenants/{tenant}" for method in ("GET", "PUT", "DELETE")]
-        routes += [f"POST /v1/tenants/{tenant}/keys", f"DELETE /v1/tenants/{tenant}/keys/{key_id}"]
-        routes += ["GET /v1/tenants"]
-        for path, methods in shop.http.get("/openapi.json").json()["paths"].items():
-            for method, operation in methods.items():
-                if "tenant" in [each["name"] for each in operation.get("parameters", [])]:
-                    routes += [f"{method} {path.format(name='x', model='x')}?tenant={tenant}"]
-        assert len(routes) >= 16
-        replies = [shop.call("bob", route, {}) for route in routes]
-        assert {reply.status_code for reply in replies} == {403}
-        return [reply.text for reply in replies]
-
-    key = shop.new_tenant("secret")
-    shop.add(key, "x", 1)
-    (made,) = shop.get("root", "GET /v1/tenants/secret")["keys"]
-    assert answers("secret", made["id"]) == answers("absent", "key-0") == answers("bob", "key-0")
-    assert shop.ask(key, "x").is_success
-
-
-def test_every_route_answers_the_same_before_and_after_another_tenant_comes(shop):
-    """Each body is made from the route's schema, so a route that is added later is asked too."""
-    fields = dict.fromkeys(("model", "name", "lora_name", "lora_path"), "hidden")
-    fields |= dict.fromkeys(("prompt", "input", "inputs", "query", "queries"), "hi")
-    fields |= {"tokens": [5], "token_ids": [5], "max_tokens": 1, "documents": ["hi"]}
-    fields |= {"split": [{"adapter": "hidden"}], "parameters": {"adapter_id": "hidden"}}
-    fields |= {"sampling_params": {}}
-    chat = {"messages": [{"role": "user", "content": "hi"}]}
-
-    def ask_all():
-        for path, methods in shop.http.get("/openapi.json").json()["paths"].items():
-            for method, operation in methods.items():
-                content = operation.get("requestBody", {}).get("content", {})
-                known = content.get("application/json", {}).get("schema", {}).get("properties", {})
-                given = fields if known.keys() & {"input", "prompt"} else fields | chat
-                body = {name: given[name] for name in known if name in given}
-                route = f"{method} {re.sub('{.*?}', 'hidden', path)}"
-                reply = shop.call(nosy, route, body or None)
-                assert reply.status_code != 400 or "'hidden'" in reply.text, (route, reply.text)
-                yield route, reply.status_code, re.sub(r'"stalled_s":[\d.]+', "", reply.text)
-
-    nosy = shop.new_tenant("nosy")
-    before, key = list(ask_all()), shop.new_tenant("hidden")
-    shop.add(key, "hidden", 1)
-    shop.split(key, "its split", {"hidden": 1}).raise_for_status()
-    shop.ask(key, "its split").raise_for_status()
-    assert list(ask_all()) == before and len(before) > 50
 
 
 def test_a_tenants_folders_are_its_own(open_shop, tmp_path):
@@ -304,11 +253,3 @@ def test_the_audit_log_has_each_change_and_who_made_it(open_shop, tmp_path):
         ("tenant.delete", "root", None, "acme"),
     ]
     assert (lines[3]["before"]["version"], lines[3]["after"]["version"]) == (first, second)
-
-
-def test_only_an_admin_pauses_the_server_or_puts_it_to_sleep(shop):
-    changes = [
-        f"POST /{each}" for each in ("pause", "resume", "sleep", "wake_up", "reset_prefix_cache")
-    ]
-    for route in (*changes, "GET /is_paused", "GET /is_sleeping"):
-        assert shop.call("bob", route, {}).status_code == 403

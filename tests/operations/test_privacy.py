@@ -15,7 +15,7 @@ def list_calls(shop, name, text="hi", version=None):
     """Each route, with `name` wherever an adapter or a tenant can be named."""
     fields = dict.fromkeys(("model", "name", "lora_name", "lora_path"), name)
     fields |= dict.fromkeys(("prompt", "input", "inputs", "query", "queries"), text)
-    fields |= dict.fromkeys(("tokens", "token_ids"), [ord(letter) for letter in text])
+    fields |= dict.fromkeys(("tokens", "token_ids"), tuple(text.encode()))
     fields |= dict.fromkeys(("max_tokens", "max_output_tokens"), 1)
     fields |= {"documents": [text], "split": [{"adapter": name}], "version": version}
     fields |= {"parameters": {"adapter_id": name, "max_new_tokens": 1}}

@@ -8,9 +8,10 @@ import gc
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 _CONTAINERS = (list, tuple, dict)
+_PIECE_BYTES = 2**26  # torch rounds each pinned allocation up to a power of two
 
 
 class Memory:
@@ -21,19 +22,25 @@ class Memory:
         owned = {s.data_ptr(): s for s in storages if s.device == device and s.resizable()}
         self._sizes = [(storage, storage.nbytes()) for storage in owned.values()]
         self._keeps_contents = keeps_contents
-        self._copies: list[UntypedStorage] = []
+        self._copies: list[Tensor] = []
 
     def give_back(self) -> None:
         if self._keeps_contents and not self._copies:  # kept for the next time, as none changes
-            self._copies = [UntypedStorage(size).copy_(each) for each, size in self._sizes]
+            # From a GPU, such a copy lands in pinned memory, and so returns at the bus's speed.
+            self._copies = [each.to("cpu", copy=True, non_blocking=True) for each in self._pieces()]
         for storage, _ in self._sizes:
             storage.resize_(0)
 
     def take(self) -> None:
         for storage, size in self._sizes:
             storage.resize_(size)
-        for (storage, _), copy in zip(self._sizes, self._copies, strict=False):
-            storage.copy_(copy)
+        for copy, piece in zip(self._copies, self._pieces(), strict=False):
+            piece.copy_(copy, non_blocking=True)
+
+    def _pieces(self) -> Iterator[Tensor]:
+        for storage, _ in self._sizes:
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            yield from whole.split(_PIECE_BYTES)
 
 
 def _find_tensors(owner: object, seen: set[int]) -> Iterator[Tensor]:

@@ -165,6 +165,7 @@ class Shard:
         for part in parts:
             self._memory[part].give_back()
         if self.device.type == "cuda":
+            torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
     def take_back(self, parts: frozenset[str], is_whole: bool) -> str | None:
@@ -173,6 +174,8 @@ class Shard:
         try:
             for part in parts:
                 self._memory[part].take()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()  # DoRA's gains read the weights on another stream
             if is_whole and self.runner.graphs:
                 self.runner.graphs.reserve_memory()
         except torch.OutOfMemoryError as error:

@@ -17,6 +17,8 @@ from benchmarks.measure import DECODE_BATCHES, Generate, Job, Report, decode_ste
 from loramux.bench.traffic import make_traffic
 
 _INT4 = dict(quant_method="gptq", bits=4, group_size=128, sym=True, desc_act=False)
+# Without this list, vLLM learns which layers are quantised from the files, and finds none.
+_INT4["modules_in_block_to_quantize"] = [list(fixtures.PROJECTIONS)]
 
 
 class Case(NamedTuple):
@@ -62,7 +64,9 @@ def start_ours(report: Report, model: Path, case: Case, folders: dict[str, Path]
 def start_vllm(report: Report, model: Path, case: Case, folders: dict[str, Path]) -> Generate:
     from benchmarks.vllm_peer import Peer
 
-    return Peer(len(folders), folders, model=str(model), max_model_len=8192, **case.settings)
+    peer = Peer(len(folders), folders, model=str(model), max_model_len=8192, **case.settings)
+    report["weights, GB"] = round(peer.ask("count_weight_bytes") / 1e9, 2)
+    return peer
 
 
 def main(report: Report, name: str, with_vllm: bool) -> None:

@@ -23,13 +23,16 @@ from loramux.bench.load_generator import run_load
 from loramux_serve.local_ray import LOOPBACK_ENVIRONMENT, make_ray_home
 
 PRODUCTION = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
-ZERO_COPY = {"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
+FOR_A_TRAINER = dict.fromkeys(PRODUCTION, "0") | {
+    "RAY_ADDRESS": "auto",
+    "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
+}
 START_TIMEOUT_S = 300
 
 
 @contextmanager
 def serve_run(settings: dict[str, Any]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Run `serve_config.yaml` with `settings` on a private Ray. Yields its URL and environment."""
+    """Run `serve_config.yaml` with `settings` on a private Ray. Yields its URL and how to join."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     config = yaml.safe_load((Path(__file__).parent.parent / "serve_config.yaml").read_text())
@@ -44,7 +47,7 @@ def serve_run(settings: dict[str, Any]) -> Iterator[tuple[str, dict[str, str]]]:
         server = subprocess.Popen(["serve", "run", f"{folder}/config.yaml"], env=environment)
         try:
             wait_until_healthy(f"http://127.0.0.1:{port}", server)
-            yield f"http://127.0.0.1:{port}", environment | {"RAY_ADDRESS": "auto"}
+            yield f"http://127.0.0.1:{port}", environment | FOR_A_TRAINER
         finally:
             server.send_signal(signal.SIGINT)
             server.wait(60)
@@ -93,7 +96,7 @@ def main(report: Report) -> None:
         if replica["adapters"]["pool"] != len(folders):
             raise RuntimeError(f"The {len(folders)} adapters were not all different and resident")
         command = [sys.executable, "-m", "benchmarks.push", url]
-        printed = subprocess.check_output(command, env=environment | ZERO_COPY).splitlines()[-1]
+        printed = subprocess.check_output(command, env=environment).splitlines()[-1]
         report["pushes under R: s until loaded, and until the first token"] = json.loads(printed)
 
 

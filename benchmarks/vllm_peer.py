@@ -8,9 +8,11 @@ slot for each adapter, and CUDA graphs for mixed steps.
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks import fixtures
 from benchmarks.measure import (
@@ -33,6 +35,21 @@ CASES = {  # the traffic, vLLM's slots, and the name of each pass
 }
 KV_BYTES = 28 * 2**30  # the 256 longest requests of W hold 22 GiB, so none is ever preempted
 CAPTURE_SIZES = [1, 2, 4, 8, *range(16, 257, 16), *range(320, 1025, 64)]
+
+
+class WorkerExtension:
+    """vLLM mixes this into the object that holds its model, in the process that runs it."""
+
+    get_model: Callable[[], torch.nn.Module]
+
+    def count_weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.get_model().parameters())
+
+    def clear_biases(self) -> None:
+        """Beside vLLM's tiny random weights, its biases would send every token to one expert."""
+        for name, weight in self.get_model().named_parameters():
+            if name.endswith("bias"):
+                weight.data.zero_()
 
 
 class Peer:
@@ -66,16 +83,22 @@ class Peer:
                 **settings,
             },
             load_format="dummy",
+            worker_extension_cls="benchmarks.vllm_peer.WorkerExtension",
             skip_tokenizer_init=True,
             max_num_seqs=256,
             gpu_memory_utilization=0.1,  # with the KV size given, only a check at start-up
             compilation_config={"cudagraph_capture_sizes": CAPTURE_SIZES},
             **(lora if num_slots else {}),
         )
+        self.ask("clear_biases")
         self._adapters = {
             name: LoRARequest(name, number, str(folder))
             for number, (name, folder) in enumerate(folders.items(), 1)
         }
+
+    def ask(self, method: str) -> Any:
+        """Call one of `WorkerExtension`'s."""
+        return self._llm.collective_rpc(method)[0]
 
     def __call__(self, jobs: Sequence[Job]) -> list[list[int]]:
         from vllm import SamplingParams

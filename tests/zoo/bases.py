@@ -119,6 +119,9 @@ def load_base(folder: Path, vocab_size: int | None = None) -> transformers.PreTr
     if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model = model_class(config).from_pretrained(folder, dtype=torch.float32, **options).float()
+    for module in model.modules():
+        if hasattr(module, "limit"):  # of gpt-oss's experts, which older releases fix at 7
+            module.limit = config["swiglu_limit"]
     original_size = model.config.get_text_config().vocab_size
     if vocab_size not in (None, original_size):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)

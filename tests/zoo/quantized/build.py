@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.zoo.bases import build_base, seeded
 from tests.zoo.build import build_case, build_once, seed_for
 from tests.zoo.cases import ALL, FUSED, IN, OUT, QV, Case, on
+from tests.zoo.edits import set_config
 from tests.zoo.quantized.formats import FORMATS, GROUP
 from tests.zoo.quantized.writers import WRITERS, spread
 from tests.zoo.records import Zoo, load_zoo, save_answers
@@ -43,7 +44,10 @@ def _build(cases, seed, out):
     base = cases[0].base
     _build_base(base, out / "bases" / base, seed_for(seed, base))
     on_twin = [dataclasses.replace(case, base=base + TWIN) for case in cases]
-    save_answers(out, {case.name: build_case(case, out, seed) for case in on_twin})
+    answers = {case.name: build_case(case, out, seed) for case in on_twin}
+    for name in answers:  # or their saved norms would be refused where scales may be folded in
+        set_config(base_model_name_or_path=f"bases/{base}")(out / "adapters" / name)
+    save_answers(out, answers)
 
 
 def _build_base(name, folder, seed):

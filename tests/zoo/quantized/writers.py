@@ -123,6 +123,7 @@ def write_awq(key, weight, settings):
     library, size = _import_bare("awq.modules.linear.gemm"), settings["group_size"]
     linear, scales, zeros = _fit(weight, torch.arange(weight.shape[1]) // size, 4, False)
     layer = library.WQLinear_GEMM.from_linear(linear, 4, size, scales=scales.T, zeros=zeros.T)
+    layer = layer.cpu()  # it packs on a GPU if there is one
     values = library.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, size)
     return layer.state_dict(), values.T
 

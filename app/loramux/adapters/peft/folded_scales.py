@@ -43,7 +43,7 @@ def refuse_unfolded_norms(
     if norms and base.folded_by and not _is_named(base, trained_on):
         raise refusal(
             file,
-            f"its saved {norms[0]} would replace one that {base.folded_by} has rescaled",
+            f"its saved {norms[0]} would replace one that has been rescaled by {base.folded_by}",
             "Serve it on the 16-bit base, or on an FP8, GPTQ or NF4 one. If it was trained on this "
             f"very checkpoint, set its base_model_name_or_path to {base.model!r}",
         )

@@ -90,6 +90,7 @@ class SequenceTiles(NamedTuple):
 
     decode: Tiles
     prefill: Tiles | None
+    prefill_stream: Stream | None = None
 
 
 class DeltaHeads(NamedTuple):
@@ -273,6 +274,12 @@ class Kernels(Protocol):
 
     def grouped_gemm(self, x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
         """out[row] = weights[expert of row] @ x[row], for weights [experts, outputs, inputs]."""
+
+    def combine_experts(self, outputs: Product, places: Tensor, shares: Tensor) -> Tensor:
+        """out[token] = sum over k(shares[token, k] * outputs[places[token, k]])
+
+        `places` is int64 [tokens, experts per token], and `shares` has its shape.
+        """
 
     def quantized_grouped_gemm(
         self, x: Activations, weights: QuantizedWeight, tiles: Tiles

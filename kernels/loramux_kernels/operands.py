@@ -13,6 +13,8 @@ FP8_HEADROOM = 2.0**16
 NIBBLE_BLOCK = 128
 """Byte i of each block of this many 4-bit codes holds input i below and input i + 64 above."""
 MIN_GROUP_SIZE = 16
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+"""The values of the 4-bit float of NVFP4 and MXFP4."""
 
 
 class Activations(NamedTuple):
@@ -41,6 +43,8 @@ class Product(NamedTuple):
     bias: Tensor | None = None
     row_scales: Tensor | None = None
     column_scales: Tensor | None = None
+    bias_rows: Tensor | None = None
+    """[rows]. With these, `bias` is [experts, width], and they name each row's."""
 
 
 class RmsNorm(NamedTuple):

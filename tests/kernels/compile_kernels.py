@@ -107,8 +107,9 @@ def launch_all(dtype, layouts):
             )
         gpu.quantized_grouped_gemm(rounded if takes_fp8 else Activations(x), weight, tiles(64))
     gpu.routed_tiles(ints(8), 1024, True, 16, 8)
-    for height in (16, 64):
+    for height in (16, 32, 64):
         gpu.grouped_gemm(x, floats(2, 768, 4096), tiles(height))
+    gpu.combine_experts(Product(x, x, x, bias_rows=ints(8)), ints(2, 4).long(), floats(2, 4))
     gpu.sample(floats(8, 128256), torch.empty(8, 4), ints(8, 2))
     gpu.logprobs(floats(8, 128256), ints(8, 3).long())
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from loramux_kernels.operands import FP8, QuantizedWeight, pack_nibbles
+from loramux_kernels.operands import E2M1, FP8, QuantizedWeight, pack_nibbles
 
 TABLE = tuple((torch.linspace(-1, 1, 16) ** 3 + 0.01).tolist())
 LAYOUTS = {
@@ -15,7 +15,8 @@ LAYOUTS = {
     "int4_zeros": dict(group_size=32, zeros=True, scales=torch.bfloat16),
     "int4_whole_rows": dict(group_size=2**20, zeros=True),
     "table": dict(group_size=64, table=TABLE),
-    "table_fp8_scales": dict(group_size=16, table=TABLE, scales=FP8, row_scales=True),
+    "mxfp4": dict(group_size=32, table=E2M1, scales=torch.bfloat16),
+    "table_fp8_scales": dict(group_size=16, table=E2M1, scales=FP8, row_scales=True),
 }
 
 

@@ -13,7 +13,7 @@ from loramux_kernels.operands import (
     Product,
     RmsNorm,
 )
-from tests.kernels.fixtures import DEVICE, assert_close, each_backend, each_dtype, randn
+from tests.kernels.fixtures import DEVICE, assert_close, each_backend, each_dtype, ints, randn
 
 each_form = pytest.mark.parametrize("form", ["plain", "delta", "split", "scaled"])
 
@@ -143,3 +143,17 @@ def test_rows_round_to_fp8_at_every_magnitude_and_zeros_stay_zeros(kernels):
     assert_rounded_to_fp8(kernels.quantize_rows(x))
     silent = kernels.quantize_rows(torch.zeros_like(x))
     assert not (silent.codes.float() * silent.scales[:, None]).any()
+
+
+@each_backend
+@each_dtype
+def test_each_token_sums_its_experts_outputs_with_their_own_biases(kernels, dtype):
+    base, delta, biases, shares = (
+        randn(*shape, dtype=dtype) for shape in ((6, 1030), (6, 1030), (4, 1030), (3, 2))
+    )
+    experts, places = ints([0, 0, 1, 3, 3, 3]), ints([[4, 0], [2, 5], [1, 3]]).long()
+    outputs = base.double() + delta + biases[experts]
+    combined = kernels.combine_experts(
+        Product(base, delta, biases, bias_rows=experts), places, shares
+    )
+    assert_close(combined, torch.einsum("tk,tkw->tw", shares.double(), outputs[places]))

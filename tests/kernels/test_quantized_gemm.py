@@ -57,16 +57,17 @@ def test_fp8_activations_multiply_as_their_codes(kernels, layout, shape):
 
 
 @on_gpu
-@pytest.mark.parametrize("layout", ["fp8_by_row", "fp8_blocks", "int4", "table"])
+@pytest.mark.parametrize("layout", ["fp8_by_row", "fp8_blocks", "int4", "table", "mxfp4"])
 def test_full_size(layout):
     for num_rows in (1, 32, 64, 512):
         check_linear(gpu, layout, torch.bfloat16, (num_rows, 4096, 14336), layout in FP8_LAYOUTS)
 
 
 @on_gpu
+@pytest.mark.parametrize("layout", ["int4", "mxfp4"])
 @pytest.mark.parametrize("num_rows", [1, 32, 64, 128, 256])
-def test_a_busy_card_gives_the_same_bits_every_time(num_rows):
-    weight, _ = draw_weight("int4", 28672, 4096, DEVICE)
+def test_a_busy_card_gives_the_same_bits_every_time(num_rows, layout):
+    weight, _ = draw_weight(layout, 28672, 4096, DEVICE)
     x = Activations(randn(num_rows, 4096, dtype=torch.bfloat16))
     first = gpu.quantized_linear(x, weight).base
     differs = [(gpu.quantized_linear(x, weight).base != first).any() for _ in range(1000)]
@@ -81,6 +82,7 @@ def test_a_busy_card_gives_the_same_bits_every_time(num_rows):
         ("fp8_blocks", True, 64),
         ("int4_zeros", False, 16),
         ("table", False, 64),
+        ("mxfp4", False, 32),
     ],
 )
 def test_each_row_meets_its_own_experts_weights(kernels, layout, with_fp8, height):

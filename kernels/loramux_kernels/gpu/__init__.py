@@ -14,7 +14,7 @@ from loramux_kernels.gpu.elementwise import (
     finish_product,
     quantize_rows,
 )
-from loramux_kernels.gpu.experts import grouped_gemm, routed_tiles
+from loramux_kernels.gpu.experts import combine_experts, grouped_gemm, routed_tiles
 from loramux_kernels.gpu.fp8 import multiplies_fp8
 from loramux_kernels.gpu.gates import activate_and_multiply, gate_heads
 from loramux_kernels.gpu.gemm import linear
@@ -36,6 +36,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "causal_conv",
+    "combine_experts",
     "delta_rule",
     "dequantize",
     "finish_product",

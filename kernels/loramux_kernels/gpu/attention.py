@@ -22,6 +22,7 @@ from loramux_kernels.gpu.common import (
     FIRST_ROW,
     NUM_ROWS,
     TILE_COLUMNS,
+    prefilling_beside,
     tanh,
 )
 from loramux_kernels.gpu.fp8 import FP8_MAX, from_fp8, portable
@@ -64,6 +65,8 @@ class _Shape(NamedTuple):
 _DECODE = _Shape(keys=64, num_warps=4, num_stages=2)
 _PREFILL = _Shape(keys=64, num_warps=8, num_stages=5)
 _PREFILL_ON_SMALL_CARDS = _Shape(keys=64, num_warps=8, num_stages=2)
+# Wide heads have 64 queries in a tile. For heads of 256, this took two thirds of `_PREFILL`'s time.
+_WIDE_PREFILL = _Shape(keys=64, num_warps=4, num_stages=3)
 _PREFILL_QUERIES = 128
 _PREFILL_SHARED_BYTES = 132 * 1024
 
@@ -74,10 +77,12 @@ def prefill_tile_rows(queries_per_kv_head: int, head_dim: int, dtype: torch.dtyp
     return max(_PREFILL_QUERIES // widening // queries_per_kv_head, 1)
 
 
-def _prefill_shape(device: torch.device) -> _Shape:
+def _prefill_shape(device: torch.device, block_dim: int) -> _Shape:
     card = find_card(device)
     is_small = card is not None and card.shared_bytes < _PREFILL_SHARED_BYTES
-    return _PREFILL_ON_SMALL_CARDS if is_small else _PREFILL
+    if is_small:
+        return _PREFILL_ON_SMALL_CARDS
+    return _WIDE_PREFILL if block_dim == 256 else _PREFILL
 
 
 @triton.jit
@@ -287,7 +292,7 @@ def attention(
 
     def launch(work: Tiles, arrivals: Tensor) -> None:
         is_tall = work.max_rows > tiles.decode.max_rows
-        shape = _prefill_shape(queries.device) if is_tall else _DECODE
+        shape = _prefill_shape(queries.device, block_dim) if is_tall else _DECODE
         num_queries = max(int(triton.next_power_of_2(work.max_rows * group)), 16)
         # For each split and query: the weighted values, then `row_max` and `row_sum`.
         splits_shape = (*arrivals.shape, num_queries, block_dim + 16)
@@ -313,13 +318,6 @@ def attention(
             num_stages=shape.num_stages,
         )
 
-    beside = tiles.prefill_stream if tiles.prefill else None
-    if beside:
-        beside.wait_stream(torch.cuda.current_stream())
-    if tiles.prefill:
-        with torch.cuda.stream(beside):
-            launch(tiles.prefill, tiles.arrivals[1])
-    launch(tiles.decode, tiles.arrivals[0])
-    if beside:
-        torch.cuda.current_stream().wait_stream(beside)
+    with prefilling_beside(tiles, lambda work: launch(work, tiles.arrivals[1])):
+        launch(tiles.decode, tiles.arrivals[0])
     return out

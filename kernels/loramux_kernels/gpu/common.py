@@ -1,11 +1,15 @@
 """Pieces that several kernels share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from loramux_kernels import operands, tiles
+from loramux_kernels.interface import AttentionTiles, SequenceTiles
 from loramux_kernels.operands import Product
 from loramux_kernels.paging import PagedState
 
@@ -22,7 +26,23 @@ END = tl.constexpr(tiles.END)
 FP8_HEADROOM = tl.constexpr(operands.FP8_HEADROOM)
 
 # A kernel takes a `Product` as one tuple, which these index.
-BASE, DELTA, BIAS, ROW_SCALES, COLUMN_SCALES = map(tl.constexpr, range(5))
+BASE, DELTA, BIAS, ROW_SCALES, COLUMN_SCALES, BIAS_ROWS = map(tl.constexpr, range(6))
+
+
+@contextmanager
+def prefilling_beside(
+    work: AttentionTiles | SequenceTiles, launch: Callable[[tiles.Tiles], None]
+) -> Iterator[None]:
+    """Launch the prefills, if there are any, on their own stream, and wait for them at the end."""
+    beside = work.prefill_stream if work.prefill else None
+    if beside:
+        beside.wait_stream(torch.cuda.current_stream())
+    if work.prefill:
+        with torch.cuda.stream(beside):
+            launch(work.prefill)
+    yield
+    if beside:
+        torch.cuda.current_stream().wait_stream(beside)
 
 
 @triton.jit
@@ -79,7 +99,10 @@ def load_product(
         x *= FP8_HEADROOM * tl.load(product[ROW_SCALES] + row)
         x *= tl.load(product[COLUMN_SCALES] + columns, mask=mask, other=0.0)
     if product[BIAS] is not None:
-        x += tl.load(product[BIAS] + columns, mask=mask, other=0.0).to(tl.float32)
+        bias_ptr = product[BIAS]
+        if product[BIAS_ROWS] is not None:
+            bias_ptr += tl.load(product[BIAS_ROWS] + row) * WIDTH
+        x += tl.load(bias_ptr + columns, mask=mask, other=0.0).to(tl.float32)
     if product[DELTA] is not None:
         x += tl.load(product[DELTA] + row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
     return x

@@ -33,6 +33,8 @@ class Encoding:
     num_blocks: int
     fills_blocks: bool
     row_bytes: int
+    depth: int
+    """Inputs in one product. With one scale for them all, the weights stay in registers."""
     group_size: int
     num_groups: int
     rows_per_scale: int
@@ -59,6 +61,7 @@ def describe(
         triton.cdiv(weight.num_inputs, operands.NIBBLE_BLOCK),
         weight.num_inputs % operands.NIBBLE_BLOCK == 0,
         weight.codes.shape[-1],
+        min(weight.group_size, operands.NIBBLE_BLOCK // 2),
         weight.group_size,
         triton.cdiv(weight.num_inputs, weight.group_size),
         weight.rows_per_scale,
@@ -79,42 +82,39 @@ def load_inputs(ptrs: tl.tensor, inputs: tl.tensor, E: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _load_through_words(ptr: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """`tl.load(ptr + places)`, by way of the 32-bit word that holds each element.
+
+    Triton prefetches nothing smaller for a later turn of a loop, which then waits for memory.
+    """
+    dtype: tl.constexpr = ptr.dtype.element_ty
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    words = tl.load(ptr.to(tl.pointer_type(tl.int32)) + places // (32 // BITS))
+    bits = words >> (places % (32 // BITS) * BITS).to(tl.int32)
+    return bits.to(tl.int16 if BITS == 16 else tl.int8).to(dtype, bitcast=True)
+
+
+@triton.jit
 def load_by_group(
-    ptr: tl.tensor, expert: tl.tensor, outputs: tl.tensor, group: tl.tensor, E: tl.constexpr
+    ptr: tl.tensor,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    group: tl.tensor,
+    E: tl.constexpr,
+    PREFETCHES: tl.constexpr = False,
 ) -> tl.tensor:
     """One group's scales or zeros."""
     COLUMNS: tl.constexpr = E.num_outputs // E.rows_per_scale
     if not E.fills_blocks:
         group = tl.minimum(group, E.num_groups - 1)
-    values = tl.load(ptr + (expert * E.num_groups + group) * COLUMNS + outputs // E.rows_per_scale)
+    ptr += (expert * E.num_groups + group) * COLUMNS
+    if PREFETCHES and ptr.dtype.element_ty.primitive_bitwidth < 32 and COLUMNS % 4 == 0:
+        values = _load_through_words(ptr, outputs // E.rows_per_scale)
+    else:
+        values = tl.load(ptr + outputs // E.rows_per_scale)
     if values.dtype == tl.uint8 or values.dtype == tl.float8e4nv:
         values = from_fp8(values)
     return values
-
-
-@triton.jit
-def _spread(
-    ptr: tl.tensor,
-    expert: tl.tensor,
-    outputs: tl.tensor,
-    start: tl.tensor,
-    offset: tl.constexpr,
-    dtype: tl.constexpr,
-    E: tl.constexpr,
-) -> tl.tensor:
-    """Scales or zeros, plus `offset`, to broadcast over the HALF inputs from `start` on.
-
-    Several groups are chosen between, not reshaped: a reshape sends the weights to shared memory.
-    """
-    NUM_GROUPS: tl.constexpr = HALF // E.group_size if E.group_size < HALF else 1
-    for index in tl.static_range(NUM_GROUPS):
-        loaded = load_by_group(ptr, expert, outputs, start // E.group_size + index, E)
-        loaded = (loaded.to(tl.float32) + offset).to(dtype)[:, None]
-        if index == 0:
-            spread = loaded
-        else:
-            spread = tl.where(tl.arange(0, HALF)[None, :] >= index * E.group_size, loaded, spread)
-    return spread
 
 
 @triton.jit
@@ -126,13 +126,19 @@ def _rescale(
     start: tl.tensor,
     E: tl.constexpr,
 ) -> tl.tensor:
-    """Apply the zeros and scales to the [outputs, HALF] values of the inputs from `start` on."""
+    """Apply the zeros and scales to the [outputs, depth] values of the inputs from `start` on."""
+    group = start // E.group_size
+    dtype: tl.constexpr = values.dtype
+    # With larger groups, doing so made Triton pass the weights through shared memory.
+    PREFETCHES: tl.constexpr = E.depth < HALF
     if weight[ZEROS] is not None:
-        values -= _spread(weight[ZEROS], expert, outputs, start, E.offset, values.dtype, E)
+        zeros = load_by_group(weight[ZEROS], expert, outputs, group, E, PREFETCHES)
+        values -= (zeros.to(tl.float32) + E.offset).to(dtype)[:, None]
     elif E.offset != 0:
         values -= E.offset
     if weight[SCALES] is not None:
-        values *= _spread(weight[SCALES], expert, outputs, start, 0.0, values.dtype, E)
+        scales = load_by_group(weight[SCALES], expert, outputs, group, E, PREFETCHES)
+        values *= scales.to(dtype)[:, None]
     return values
 
 
@@ -150,7 +156,8 @@ def _decode_nibbles(codes: tl.tensor, dtype: tl.constexpr, E: tl.constexpr) -> t
 def _load_bytes(
     row_ptrs: tl.tensor, start: tl.tensor, dtype: tl.constexpr, E: tl.constexpr
 ) -> tl.tensor:
-    inputs = start + tl.arange(0, HALF)[None, :]
+    DEPTH: tl.constexpr = E.depth
+    inputs = start + tl.arange(0, DEPTH)[None, :]
     codes = load_inputs(row_ptrs + inputs, inputs, E)
     if codes.dtype != tl.int8:
         codes = from_fp8(codes)
@@ -158,35 +165,38 @@ def _load_bytes(
 
 
 @triton.jit
-def load_block(
+def load_pair(
     weight: tl.tuple,
     expert: tl.tensor,
     outputs: tl.tensor,
     block: tl.tensor,
+    first: tl.constexpr,
     dtype: tl.constexpr,
     E: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves, each [outputs, HALF], of one block of inputs. Row scales are left out."""
+    """[outputs, depth] from each half of a block of inputs, from that half's `first` on.
+
+    Row scales are left out.
+    """
+    DEPTH: tl.constexpr = E.depth
     row_ptrs = weight[CODES] + (expert * E.num_outputs + outputs)[:, None] * E.row_bytes
-    start = block * BLOCK
+    start = block * BLOCK + first
     if E.is_4_bit:
-        packed = tl.load(row_ptrs + block * HALF + tl.arange(0, HALF)[None, :])
+        packed = tl.load(row_ptrs + block * HALF + first + tl.arange(0, DEPTH)[None, :])
         if E.ptx is not None:
-            first, second = tl.inline_asm_elementwise(
+            lower, upper = tl.inline_asm_elementwise(
                 E.ptx, "=r,=r,h", [packed], (dtype.value, dtype.value), is_pure=True, pack=2
             )
         else:
-            first, second = (
-                _decode_nibbles(packed & 15, dtype, E),
-                _decode_nibbles(packed >> 4, dtype, E),
-            )
+            lower = _decode_nibbles(packed & 15, dtype, E)
+            upper = _decode_nibbles(packed >> 4, dtype, E)
     else:
-        first, second = (
-            _load_bytes(row_ptrs, start, dtype, E),
-            _load_bytes(row_ptrs, start + HALF, dtype, E),
-        )
-    first = _rescale(first, weight, expert, outputs, start, E)
-    return first, _rescale(second, weight, expert, outputs, start + HALF, E)
+        lower = _load_bytes(row_ptrs, start, dtype, E)
+        upper = _load_bytes(row_ptrs, start + HALF, dtype, E)
+    lower = _rescale(lower, weight, expert, outputs, start, E)
+    if E.group_size < BLOCK:  # otherwise the compiler now sees that both load the same scales
+        start += HALF
+    return lower, _rescale(upper, weight, expert, outputs, start, E)
 
 
 @triton.jit
@@ -196,14 +206,16 @@ def _dequantize_kernel(
     block = tl.program_id(0)
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     outputs = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)) % E.num_outputs
-    halves = load_block(weight, 0, outputs, block, dtype, E)
-    for half in tl.static_range(2):
-        values = halves[half]
-        if weight[ROW_SCALES] is not None:
-            values = (values * tl.load(weight[ROW_SCALES] + outputs)[:, None]).to(dtype)
-        inputs = (2 * block + half) * HALF + tl.arange(0, HALF)[None, :]
-        out_ptrs = out_ptr + outputs[:, None].to(tl.int64) * E.num_inputs + inputs
-        tl.store(out_ptrs, values, mask=inputs < E.num_inputs)
+    DEPTH: tl.constexpr = E.depth
+    for first in tl.static_range(0, HALF, DEPTH):
+        pair = load_pair(weight, 0, outputs, block, first, dtype, E)
+        for half in tl.static_range(2):
+            values = pair[half]
+            if weight[ROW_SCALES] is not None:
+                values = (values * tl.load(weight[ROW_SCALES] + outputs)[:, None]).to(dtype)
+            inputs = (2 * block + half) * HALF + first + tl.arange(0, DEPTH)[None, :]
+            out_ptrs = out_ptr + outputs[:, None].to(tl.int64) * E.num_inputs + inputs
+            tl.store(out_ptrs, values, mask=inputs < E.num_inputs)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:

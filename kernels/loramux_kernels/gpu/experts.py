@@ -1,4 +1,4 @@
-"""A mixture of experts, on rows that are sorted by expert: its work list, and its grouped GEMM."""
+"""A mixture of experts, on rows that are sorted by expert: its work list, GEMM and final sum."""
 
 import triton
 import triton.language as tl
@@ -13,8 +13,11 @@ from loramux_kernels.gpu.common import (
     SLOT,
     START,
     TILE_COLUMNS,
+    count_splits,
+    load_product,
     tile_rows,
 )
+from loramux_kernels.operands import Product
 from loramux_kernels.tiles import Tiles
 
 EVERYTHING = tl.constexpr(columns.EVERYTHING)
@@ -58,7 +61,7 @@ def grouped_gemm(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
     _, num_outputs, num_inputs = weights.shape
     out = x.new_empty(len(x), num_outputs)
     # Short tiles are bound by reading the weights, and tall ones by arithmetic.
-    block_outputs, block_inputs = (64, 128) if tiles.max_rows <= 16 else (128, 64)
+    block_outputs, block_inputs = (64, 128) if tiles.max_rows <= 32 else (128, 64)
     _grouped_gemm_kernel[triton.cdiv(num_outputs, block_outputs), tiles.num_programs](
         x,
         weights,
@@ -134,3 +137,34 @@ def routed_tiles(
         num_warps=8,
     )
     return Tiles(table, count, max_rows, min(num_programs, len(keys)))
+
+
+@triton.jit
+def _combine_experts_kernel(
+    outputs: tl.tuple,
+    places_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    NUM_CHOSEN: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(NUM_CHOSEN):
+        row = tl.load(places_ptr + token * NUM_CHOSEN + choice)
+        share = tl.load(shares_ptr + token * NUM_CHOSEN + choice).to(tl.float32)
+        total += share * load_product(outputs, row, columns, columns < WIDTH, WIDTH, NUM_SPLITS)
+    out = total.to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + token * WIDTH + columns, out, mask=columns < WIDTH)
+
+
+def combine_experts(outputs: Product, places: Tensor, shares: Tensor) -> Tensor:
+    (num_tokens, num_chosen), width, block = places.shape, outputs.base.shape[-1], 1024
+    out = outputs.base.new_empty(num_tokens, width)
+    _combine_experts_kernel[num_tokens, triton.cdiv(width, block)](
+        tuple(outputs), places, shares, out, num_chosen, count_splits(outputs), width, block
+    )
+    return out

@@ -13,6 +13,8 @@ import functools
 
 import torch
 
+from loramux_kernels.operands import E2M1
+
 INTEGER_OFFSETS = {torch.bfloat16: 128.0, torch.float16: 1024.0}
 """From this number up, the type's last bit is worth 1. So ORing a code in adds it."""
 _AND_THEN_OR = 0xEA  # the truth table of (a & b) | c, for `lop3`
@@ -21,7 +23,10 @@ _AND_THEN_OR = 0xEA  # the truth table of (a & b) | c, for `lop3`
 @functools.cache
 def decoder(table: tuple[float, ...] | None, dtype: torch.dtype) -> str:
     """Yields `table[code]`, or with no table `code + INTEGER_OFFSETS[dtype]`."""
-    lines = _look_up(table, dtype) if table else _add_offset(dtype)
+    if table == E2M1 and dtype == torch.bfloat16:
+        lines = _widen_to_bfloat16()
+    else:
+        lines = _look_up(table, dtype) if table else _add_offset(dtype)
     return "{ .reg .b32 a, b, c, d, low, high; cvt.u32.u16 a, $2; " + "; ".join(lines) + "; }"
 
 
@@ -33,6 +38,23 @@ def _add_offset(dtype: torch.dtype) -> list[str]:
         "shr.u32 a, a, 4",
         f"lop3.b32 $1, a, 0x000f000f, {offsets}, {_AND_THEN_OR}",
     ]
+
+
+def _widen_to_bfloat16() -> list[str]:
+    """An E2M1 code's bits become the sign, the last exponent bits and the first fraction bit.
+
+    One multiplication shifts it by 12 and by 6; in float16 the two copies would overlap. A second,
+    by 2**126, corrects the exponent's bias, for subnormals too.
+    """
+    lines = ["prmt.b32 a, a, 0, 0x4140", "mov.b32 c, 0x7e807e80", "mov.b32 d, 0x80008000"]
+    for output, place in enumerate((0, 4)):
+        lines += [
+            f"and.b32 b, a, {0x000F000F << place}",
+            f"mul.lo.u32 b, b, {(1 << 12 | 1 << 6) >> place}",
+            "and.b32 b, b, 0x81c081c0",
+            f"fma.rn.bf16x2 ${output}, b, c, d",
+        ]
+    return lines
 
 
 def _look_up(table: tuple[float, ...], dtype: torch.dtype) -> list[str]:

@@ -29,9 +29,9 @@ from loramux_kernels.gpu.dequantize import (
     SCALES,
     dequantize,
     describe,
-    load_block,
     load_by_group,
     load_inputs,
+    load_pair,
 )
 from loramux_kernels.gpu.fp8 import from_fp8, portable
 from loramux_kernels.gpu.quantized_gemv import quantized_gemv, suits_gemv
@@ -153,14 +153,16 @@ def _multiply(
     E: tl.constexpr,
 ) -> tl.tensor:
     """Float32 [outputs, rows], summed over some blocks of inputs. x is FP8 if it has scales."""
+    DEPTH: tl.constexpr = E.depth
     total = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32)
     for step in tl.range(NUM_BLOCKS, num_stages=NUM_STAGES):
         block = first_block + step
         if x_scales_ptr is None:
-            halves = load_block(weight, expert, outputs, block, x_ptr.dtype.element_ty, E)
-            for half in tl.static_range(2):
-                x = _load_x(x_ptr, rows, (2 * block + half) * HALF, HALF, E)
-                total = tl.dot(halves[half], x, total, input_precision="ieee")
+            for first in tl.static_range(0, HALF, DEPTH):
+                pair = load_pair(weight, expert, outputs, block, first, x_ptr.dtype.element_ty, E)
+                for half in tl.static_range(2):
+                    x = _load_x(x_ptr, rows, (2 * block + half) * HALF + first, DEPTH, E)
+                    total = tl.dot(pair[half], x, total, input_precision="ieee")
             total = _wait_for(total, E)
         else:
             total = _add_fp8_block(total, x_ptr, rows, weight, expert, outputs, block, E)
@@ -255,17 +257,14 @@ def quantized_linear(x: Activations, weight: QuantizedWeight) -> Product:
     if suits_gemv(x.values, weight):
         return Product(quantized_gemv(x.values, weight))
     tilings = _list_tilings(x, weight)
-    tiling = next((each for most_rows, each in tilings.items() if num_rows <= most_rows), None)
-    if tiling is None:
+    if num_rows > max(tilings):
         return Product(x.values @ dequantize(weight, dtype).T)
-    return Product(_launch(x, weight, _FLOAT32 if dtype == torch.float32 else tiling))
+    return Product(_launch(x, weight, _choose(tilings, num_rows, dtype)))
 
 
 def unsplit_quantized_linear(x: Activations, weight: QuantizedWeight) -> Product:
     """By one kernel for any number of rows, in which each sum runs through the inputs in order."""
-    tilings = _list_tilings(x, weight)
-    tiling = tilings[min((rows for rows in tilings if len(x.values) <= rows), default=max(tilings))]
-    tiling = _FLOAT32 if x.values.dtype == torch.float32 else tiling
+    tiling = _choose(_list_tilings(x, weight), len(x.values), x.values.dtype)
     return Product(_launch(x, weight, tiling._replace(min_programs=0)))
 
 
@@ -299,8 +298,7 @@ def _launch(x: Activations, weight: QuantizedWeight, tiling: _Tiling) -> Tensor:
 
 def quantized_grouped_gemm(x: Activations, weights: QuantizedWeight, tiles: Tiles) -> Tensor:
     out = x.values.new_empty(len(x.values), weights.num_outputs)
-    tiling = _list_tilings(x, weights)[tiles.max_rows]
-    tiling = _FLOAT32 if out.dtype == torch.float32 else tiling
+    tiling = _choose(_list_tilings(x, weights), tiles.max_rows, out.dtype)
     pointers, encoding = describe(weights, out.dtype)
     grid = triton.cdiv(weights.num_outputs, tiling.outputs), tiles.num_programs
     _quantized_grouped_gemm_kernel[grid](
@@ -324,9 +322,15 @@ def _list_tilings(x: Activations, weight: QuantizedWeight) -> dict[int, _Tiling]
         return _FP8_BY_ROW if weight.scales is None else _FP8_BLOCKS
     card = find_card(weight.codes.device)
     has_room = card is None or card.shared_bytes >= _TALL_BYTES
-    # Several scales within one product's depth send the weights through shared memory too.
+    # Each of a block's scales is fetched ahead, into the little room that is left.
     is_lean = weight.is_4_bit and weight.group_size >= NIBBLE_BLOCK // 2
     return _TALL_4_BIT if is_lean and has_room else _WEIGHT_ONLY
+
+
+def _choose(tilings: dict[int, _Tiling], num_rows: int, dtype: torch.dtype) -> _Tiling:
+    """The first that is for so many rows, or else the last."""
+    most_rows = min((rows for rows in tilings if num_rows <= rows), default=max(tilings))
+    return _FLOAT32 if dtype == torch.float32 else tilings[most_rows]
 
 
 def _suits_cublas(weight: QuantizedWeight) -> bool:

@@ -4,6 +4,7 @@ from loramux_kernels.reference.attention import attention, prefill_tile_rows, ro
 from loramux_kernels.reference.elementwise import (
     activate_and_multiply,
     add_rms_norm,
+    combine_experts,
     finish_product,
     gate_heads,
     quantize_rows,
@@ -39,6 +40,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "causal_conv",
+    "combine_experts",
     "delta_rule",
     "dequantize",
     "finish_product",

@@ -21,13 +21,18 @@ def evaluate(product: Product) -> Tensor:
     x = product.base.float() if product.base.dim() == 2 else product.base.float().sum(1)
     if product.row_scales is not None and product.column_scales is not None:
         x = x * (FP8_HEADROOM * product.row_scales[:, None]) * product.column_scales
-    for term in (product.bias, product.delta):
+    bias, rows = product.bias, product.bias_rows
+    for term in (bias if bias is None or rows is None else bias[rows], product.delta):
         x = x if term is None else x + term
     return x
 
 
 def finish_product(product: Product) -> Tensor:
     return evaluate(product).to(product.base.dtype)
+
+
+def combine_experts(outputs: Product, places: Tensor, shares: Tensor) -> Tensor:
+    return (evaluate(outputs)[places] * shares[..., None]).sum(1).to(outputs.base.dtype)
 
 
 def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:

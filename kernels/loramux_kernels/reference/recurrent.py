@@ -15,7 +15,7 @@ from loramux_kernels.tiles import BATCH_SLOT, FIRST_POSITION, FIRST_ROW, NUM_ROW
 
 def _chunks(tiles: SequenceTiles) -> Iterator[tuple[slice, int, int]]:
     """Each one's rows, batch slot and first position."""
-    for work in filter(None, tiles):
+    for work in filter(None, (tiles.decode, tiles.prefill)):
         for tile in work.used().tolist():
             rows = slice(tile[FIRST_ROW], tile[FIRST_ROW] + tile[NUM_ROWS])
             yield rows, tile[BATCH_SLOT], tile[FIRST_POSITION]

@@ -198,7 +198,7 @@ class BatchBuffer:
     def _view_sequences(self, shape: BatchShape) -> SequenceTiles:
         decode = self._list("recurrent decode", 1, min(shape.num_rows, self._max_sequences))
         prefill = self._list("recurrent prefill", shape.num_rows, _RECURRENT_PREFILLS)
-        return SequenceTiles(decode, prefill if shape.has_prefill else None)
+        return SequenceTiles(decode, prefill if shape.has_prefill else None, self._side_stream)
 
     def _list(self, name: str, max_rows: int, num_programs: int) -> Tiles:
         table = self._device[self._regions[name]].view(-1, TILE_COLUMNS)

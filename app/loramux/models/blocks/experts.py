@@ -4,7 +4,6 @@ import dataclasses
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from loramux.models.batch import AdapterBatch, Batch
 from loramux.models.blocks.linear import Adaptable, Linear, load_bias
@@ -36,10 +35,8 @@ class _ExpertLinear(Adaptable):
         return self.finish(self._multiply(x, rows), delta)
 
     def _multiply(self, x: Activations, rows: ExpertRows) -> Product:
-        product = self.weight.multiply_experts(x, rows)
-        if self._biases is not None:
-            product += self._biases.index_select(0, rows.experts)
-        return Product(product)
+        base, biases = self.weight.multiply_experts(x, rows), self._biases
+        return Product(base, bias=biases, bias_rows=None if biases is None else rows.experts)
 
 
 class MixtureOfExperts:
@@ -80,11 +77,10 @@ class MixtureOfExperts:
 
         gate_up = self._gate_up(Activations(x.values[order // num_chosen]), rows, adapters)
         gated = self._kernels.activate_and_multiply(gate_up, self._spec.activation)
-        outputs = self._kernels.finish_product(self._down(gated, rows, adapters))
+        outputs = self._down(gated, rows, adapters)
         places = torch.empty_like(order)
         places[order] = torch.arange(len(order), device=order.device)
-        by_token = places.view(-1, num_chosen)
-        return Product(embedding_bag(by_token, outputs, mode="sum", per_sample_weights=shares))
+        return Product(self._kernels.combine_experts(outputs, places.view(-1, num_chosen), shares))
 
     def _route(self, x: Activations, adapters: AdapterBatch | None) -> tuple[Tensor, Tensor]:
         """Each token's experts, [rows, experts per token], and their shares of its output."""
@@ -98,7 +94,8 @@ class MixtureOfExperts:
 
     def _expert_tiles(self, keys: Tensor, num_slots: int) -> Tiles:
         num_experts = self._spec.num_experts
-        height = 16 if len(keys) <= 16 * num_experts else 64
+        # Most experts' rows should fit one tile, since each tile reads its expert's weights.
+        height = next((rows for rows in (16, 32) if 3 * len(keys) <= 2 * rows * num_experts), 64)
         num_programs = num_experts + len(keys) // height
         return self._kernels.routed_tiles(keys, num_slots, False, height, num_programs)
 

@@ -12,8 +12,6 @@ from loramux_kernels.operands import MIN_GROUP_SIZE, NIBBLE_BLOCK
 
 WHOLE_ROW = 2**24
 """The group size of a matrix with one scale for each row."""
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-"""The values of the 4-bit float of NVFP4 and MXFP4."""
 ELEMENTS_AT_ONCE = 2**24
 """Bounds the float32 copies of a matrix that is being converted."""
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from loramux.models.formats.quantized import E2M1, ELEMENTS_AT_ONCE, WHOLE_ROW, Quantized
-from loramux_kernels.operands import FP8, FP8_MAX
+from loramux.models.formats.quantized import ELEMENTS_AT_ONCE, WHOLE_ROW, Quantized
+from loramux_kernels.operands import E2M1, FP8, FP8_MAX
 
 Rounding = Callable[[Tensor], Quantized]
 

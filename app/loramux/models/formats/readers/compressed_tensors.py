@@ -18,7 +18,7 @@ from torch import Tensor
 
 from loramux.errors import ModelError
 from loramux.models.formats import rounding
-from loramux.models.formats.quantized import E2M1, WHOLE_ROW, Quantized
+from loramux.models.formats.quantized import WHOLE_ROW, Quantized
 from loramux.models.formats.readers.gptq import read_groups
 from loramux.models.formats.readers.reader import (
     Fields,
@@ -30,6 +30,7 @@ from loramux.models.formats.readers.reader import (
     unpack,
 )
 from loramux.models.stored import FLOATS, StoredModule
+from loramux_kernels.operands import E2M1
 
 _FORMATS = ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")

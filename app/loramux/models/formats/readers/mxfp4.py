@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from loramux.models.formats import rounding
-from loramux.models.formats.quantized import E2M1, Quantized
+from loramux.models.formats.quantized import Quantized
 from loramux.models.formats.readers.reader import Fields, StoredQuantized, unpack
 from loramux.models.stored import StoredModule
+from loramux_kernels.operands import E2M1
 
 _BLOCK = 32
 _EXPONENT_BIAS = 127

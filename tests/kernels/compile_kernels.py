@@ -105,7 +105,8 @@ def launch_all(dtype, layouts):
             gpu.quantized_linear(
                 gpu.quantize_rows(rows) if takes_fp8 else Activations(rows), weight
             )
-        gpu.quantized_grouped_gemm(rounded if takes_fp8 else Activations(x), weight, tiles(64))
+        for work in (tiles(32), tiles(64)) if layout == "mxfp4" else (tiles(64),):
+            gpu.quantized_grouped_gemm(rounded if takes_fp8 else Activations(x), weight, work)
     gpu.routed_tiles(ints(8), 1024, True, 16, 8)
     for height in (16, 32, 64):
         gpu.grouped_gemm(x, floats(2, 768, 4096), tiles(height))

@@ -69,6 +69,8 @@ _TALL_4_BIT = {most_rows: _WEIGHT_ONLY[most_rows] for most_rows in (16, 32, 64)}
     256: _Tiling(256, 128, 8, 3, 90),
     1024: _Tiling(256, 128, 8, 3, 256),
 }
+# Experts' inputs are not split. On gpt-oss 20b's, this took 168 µs to the dense tiling's 223.
+_FOR_EXPERTS = {_WEIGHT_ONLY[32]: _Tiling(32, 128, 4, 3)}
 _FP8_BLOCKS = {
     16: _Tiling(16, 64, 4, 5, 256),
     64: _Tiling(64, 64, 4, 4, 190),
@@ -299,6 +301,7 @@ def _launch(x: Activations, weight: QuantizedWeight, tiling: _Tiling) -> Tensor:
 def quantized_grouped_gemm(x: Activations, weights: QuantizedWeight, tiles: Tiles) -> Tensor:
     out = x.values.new_empty(len(x.values), weights.num_outputs)
     tiling = _choose(_list_tilings(x, weights), tiles.max_rows, out.dtype)
+    tiling = _FOR_EXPERTS.get(tiling, tiling)
     pointers, encoding = describe(weights, out.dtype)
     grid = triton.cdiv(weights.num_outputs, tiling.outputs), tiles.num_programs
     _quantized_grouped_gemm_kernel[grid](

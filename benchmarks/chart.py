@@ -2,50 +2,88 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 
-ROWS = {
-    "W, no adapters": "No adapters",
-    "W, 1 adapter": "1 adapter",
-    "W, 64 adapters": "64 adapters",
-    "W, Zipf, second pass": "212 adapters (Zipf)",
-    "W, Zipf, first pass": "The same, from files",
-}
 OURS, THEIRS = "#2563eb", "#9ca3af"
 
 
-def read(folder: Path, pattern: str) -> dict[str, Any]:
-    """The figures of every matching file; a later name overrides an earlier."""
-    files = sorted(folder.glob(pattern))
-    return {name: value for file in files for name, value in json.loads(file.read_text()).items()}
+class Row(NamedTuple):
+    label: str
+    figure: tuple[str, ...]
+    """Its keys, which are the same in both engines' files."""
+    ours: str
+    theirs: str = ""
+    """By default, the file that the same case writes with `--vllm`."""
+
+
+_MANY, _ONE = "traffic_W_L_C_S", "traffic_W_P_R_T_adapters_1"
+_OUTPUT, _PROMPT = "output tokens/s", "prompt tokens/s"
+ROWS = (
+    Row("Chat, no adapters", ("W, no adapters",), "ours", "vllm_peer_base"),
+    Row("Chat, 1 adapter", ("W, 1 adapter",), "ours", "vllm_peer_one"),
+    Row("Chat, 64 adapters", ("W, 64 adapters",), "ours", "vllm_peer_uniform"),
+    Row("Chat, 212 adapters (Zipf)", ("W, Zipf, second pass",), "ours", "vllm_peer_zipf"),
+    Row("The same, from files", ("W, Zipf, first pass",), "ours", "vllm_peer_zipf"),
+    Row("Chat, 64 adapters, FP8", (f"W, {_OUTPUT}",), "quantized_fp8"),
+    Row("Chat, 64 adapters, int4", (f"W, {_OUTPUT}",), "quantized_int4"),
+    Row("Chat with a penalty, 1 adapter", ("P", _OUTPUT), _ONE),
+    Row("RL rollouts, 1 adapter", ("R", _OUTPUT), _ONE),
+    Row("Long documents, prompt tokens", ("L", _PROMPT), _MANY),
+    Row("Classification, prompt tokens", ("C", _PROMPT), _MANY),
+)
+
+
+class Measured(NamedTuple):
+    rate: float
+    device: str
+    versions: dict[str, str]
+
+
+def read(path: Path, keys: tuple[str, ...]) -> Measured | None:
+    found = report = json.loads(path.read_text()) if path.exists() else {}
+    for key in keys:
+        found = found.get(key, {})
+    return Measured(found, report["device"], report["versions"]) if found else None
+
+
+def compare(folder: Path) -> Iterator[tuple[str, Measured, Measured]]:
+    """The rows for which both engines have been measured."""
+    for row in ROWS:
+        names = (row.ours, row.theirs or f"{row.ours}_vllm")
+        ours, theirs = (read(folder / f"{name}.json", row.figure) for name in names)
+        if ours and theirs:
+            yield row.label, ours, theirs
 
 
 def draw(folder: Path, output: Path) -> None:
-    ours, theirs = read(folder, "ours*.json"), read(folder, "vllm_*.json")
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    """Each row has a scale of its own, on which vLLM's bar is 1."""
+    if not (rows := list(compare(folder))):
+        return print(f"{folder} has no figure for both engines, so {output} is left as it is")
+    labels, ours, theirs = zip(*rows, strict=True)
+    figure = Figure(figsize=(8, 0.8 + 0.5 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    peer = f"vLLM {theirs['versions']['vllm']}, tuned" if theirs else None
-    for offset, figures, label, colour in (
-        (-0.2, ours, "loramux", OURS),
-        (0.2, theirs, peer, THEIRS),
-    ):
-        rows = {index + offset: figures[row] for index, row in enumerate(ROWS) if row in figures}
-        bars = axes.barh(list(rows), list(rows.values()), 0.38, color=colour, label=label)
-        axes.bar_label(bars, fmt="{:,.0f}", padding=4, fontsize=9)
-    axes.set_yticks(range(len(ROWS)), ROWS.values())
-    axes.set_title(
-        f"Output tokens/s, Llama-3.1-8B's shape, {ours['device']}", loc="left", fontsize=11
-    )
+    peer = f"vLLM {theirs[0].versions['vllm']}, tuned"
+    for offset, side, name, colour in ((-0.2, ours, "loramux", OURS), (0.2, theirs, peer, THEIRS)):
+        lengths = [each.rate / other.rate for each, other in zip(side, theirs, strict=True)]
+        places = [index + offset for index in range(len(rows))]
+        bars = axes.barh(places, lengths, 0.38, color=colour, label=name)
+        ratios = [f", {length:.2f} times" * (side is ours) for length in lengths]
+        texts = [f"{each.rate:,.0f} tokens/s{r}" for each, r in zip(side, ratios, strict=True)]
+        axes.bar_label(bars, texts, padding=4, fontsize=9)
+    axes.set_yticks(range(len(rows)), labels)
+    title = f"Speed relative to vLLM, at Llama-3.1-8B's shape, on an {ours[0].device}"
+    figure.suptitle(title, fontsize=11)
     axes.set_xticks([])
-    axes.margins(x=0.08)
+    axes.margins(x=0.35)
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    axes.legend(loc="lower right", frameon=False, fontsize=9)
+    axes.legend(loc="upper right", frameon=False, fontsize=9)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "loramux"}):
         figure.savefig(output, metadata={"Date": None})
 

@@ -1,12 +1,9 @@
-"""Workload W at other families' shapes: `python -m benchmarks.families FOLDER [CASE ...] [--vllm]`.
+"""Workload W at other families' shapes: `python -m benchmarks.families OUT.json CASE [--vllm]`.
 
-Each case has a process and a report of its own. Its 64 adapters have rank 16 on what PEFT's
-`all-linear` reaches, which on gpt-oss is attention alone.
+The 64 adapters have rank 16 on what PEFT's `all-linear` reaches: on gpt-oss, attention alone.
 """
 
 import argparse
-import multiprocessing
-import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -108,8 +105,7 @@ def start(name: str, folders: dict[str, Path], with_vllm: bool) -> Generate:
     return Subject(model, adapters=folders, max_model_len=MAX_MODEL_LEN)
 
 
-def measure(folder: Path, name: str, with_vllm: bool) -> None:
-    report = Report(folder / f"{name}{'-vllm' * with_vllm}.json", *["vllm"] * with_vllm)
+def main(report: Report, name: str, with_vllm: bool) -> None:
     names = [fixtures.adapter_name(number) for number in range(NUM_ADAPTERS)]
     shapes = list_linear_layers(CASES[name])
     folders = fixtures.write_factors(fixtures.ROOT / name / "adapters", shapes, names)
@@ -135,17 +131,8 @@ def measure(folder: Path, name: str, with_vllm: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("case", choices=CASES)
     parser.add_argument("--vllm", action="store_true", help="measure vLLM in place of loramux")
     options = parser.parse_args()
-    if unknown := sorted(set(options.cases) - set(CASES)):
-        parser.error(f"there is no case {unknown[0]!r}")
-    failed = []
-    for case in options.cases or CASES:
-        arguments = (options.folder, case, options.vllm)
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
-        process.start()
-        process.join()
-        failed += [case] if process.exitcode else []
-    sys.exit(f"These cases failed: {', '.join(failed)}" if failed else 0)
+    main(Report(options.out, *["vllm"] * options.vllm), options.case, options.vllm)

@@ -1,6 +1,6 @@
-"""What speculation gains: `python -m benchmarks.speculation OUT.json [--vllm]`.
+"""What speculation gains: `python -m benchmarks.speculation OUT.json [--gpu [--vllm]]`.
 
-On a CPU it measures real guesses, on SmolLM2. On a GPU it measures speed, at an 8B Llama's shape.
+It measures real guesses, with SmolLM2 on a CPU. `--gpu` measures speed, at an 8B Llama's shape.
 Random weights accept nothing real, so there the guesses are predictions that are right at a stated
 rate. The temperature is so high that the seed alone decides the tokens, whatever rounding does.
 vLLM has no predictions, so its n-gram drafts are accepted at the same rate by its own setting.
@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from benchmarks import fixtures, traffic
@@ -158,20 +157,20 @@ def measure_vllm(report: Report) -> None:
         }
 
 
-def main(report: Report) -> None:
-    if not torch.cuda.is_available():
-        return measure_real_guesses(report)
+def measure_ours(report: Report) -> None:
     model, folders = (
         fixtures.write_model("llama-8b", fixtures.LLAMA_8B),
         fixtures.llama_adapters(range(64)),
     )
     settings = {"random_weights": True, "prefix_cache": False, "speculation": "auto"}
     with LLM(model, adapters=folders, **settings) as llm:
-        return measure_speed(report, llm, workload("uniform:64"))
+        measure_speed(report, llm, workload("uniform:64"))
 
 
 if __name__ == "__main__":
     if "--vllm" in sys.argv:
         measure_vllm(Report(Path(sys.argv[1]), "vllm"))
+    elif "--gpu" in sys.argv:
+        measure_ours(Report(Path(sys.argv[1])))
     else:
-        main(Report(Path(sys.argv[1])))
+        measure_real_guesses(Report(Path(sys.argv[1])))

@@ -63,7 +63,8 @@ def compare(folder: Path) -> Iterator[tuple[str, Measured, Measured]]:
 def draw(folder: Path, output: Path) -> None:
     """Each row has a scale of its own, on which vLLM's bar is 1."""
     if not (rows := list(compare(folder))):
-        return print(f"{folder} has no figure for both engines, so {output} is left as it is")
+        print(f"{folder} has no figure for both engines, so {output} is left as it is")
+        return
     labels, ours, theirs = zip(*rows, strict=True)
     figure = Figure(figsize=(8, 0.8 + 0.5 * len(rows)), layout="constrained")
     axes = figure.subplots()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.operations.report import open_report
 from loramux.config import DEFAULT_MODEL
 from loramux.demo import DEMO_ADAPTERS
 
@@ -49,6 +50,7 @@ def run(requests: Path, answers: Path, kill_at_bytes: float = float("inf")) -> i
 
 
 def main() -> None:
+    report = open_report("batch", __doc__)
     for count, kills in ((10_000, ()), (100_000, (0.1, 0.3))):
         with tempfile.TemporaryDirectory() as folder:
             requests, answers = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
@@ -57,9 +59,11 @@ def main() -> None:
             peaks.append(run(requests, answers))
             with answers.open() as file:
                 seen = Counter(e["custom_id"] for e in map(json.loads, file) if not e["error"])
-        is_exact = seen == Counter(map(str, range(count)))
-        memory = ", ".join(f"{peak / 2**20:.0f}" for peak in peaks)
-        print(f"{count:,} lines: each answered once: {is_exact}; most MiB in each run: {memory}")
+        report[f"{count:,} lines"] = {
+            "kills": len(kills),
+            "each answered once": seen == Counter(map(str, range(count))),
+            "most MiB in each run": [round(peak / 2**20) for peak in peaks],
+        }
 
 
 if __name__ == "__main__":

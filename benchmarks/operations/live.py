@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import httpx
 
+from benchmarks.operations.report import open_report
 from benchmarks.operations.server import Server, serving
 
-NUM_USERS, NUM_USERS_AGAIN = 10_000, 1000
+NUM_USERS = 10_000
 NUM_REVOCATIONS, NUM_INGRESS_KILLS = 10, 3
 
 
@@ -43,13 +44,13 @@ def time_revocation(http: httpx.Client) -> float:
     return accepted_at - revoked_at
 
 
-def list_sides(http: httpx.Client, num_users: int) -> list[str]:
+def list_sides(http: httpx.Client) -> list[str]:
     def ask(user: int) -> str:
         body = {"model": "canary", "prompt": [5], "max_tokens": 1, "user": f"user-{user}"}
         return http.post("/v1/completions", json=body).raise_for_status().json()["model"]
 
     with ThreadPoolExecutor(96) as clients:
-        return list(clients.map(ask, range(num_users)))
+        return list(clients.map(ask, range(NUM_USERS)))
 
 
 @contextlib.contextmanager
@@ -90,15 +91,17 @@ def kill(server: Server, title: str) -> None:
         process.kill()
 
 
-def compare_usage(http: httpx.Client, tenant: str, answered: list[Answered]) -> str:
+def compare_usage(http: httpx.Client, tenant: str, answered: list[Answered]) -> dict[str, float]:
     (row,) = http.get(f"/v1/usage?tenant={tenant}&group_by=").raise_for_status().json()["data"]
-    return (
-        f"{len(answered):,} replies with {sum(each.num_tokens for each in answered):,} tokens, and "
-        f"in usage {row['requests']:,} with {row['prompt_tokens'] + row['completion_tokens']:,}"
-    )
+    return {
+        "replies": len(answered),
+        "requests in usage": row["requests"],
+        "tokens in replies": sum(each.num_tokens for each in answered),
+        "tokens in usage": row["prompt_tokens"] + row["completion_tokens"],
+    }
 
 
-def kill_ingresses(server: Server, state_dir: str, tenant: str) -> str:
+def kill_ingresses(server: Server, state_dir: str, tenant: str) -> dict[str, float]:
     """A request's log line is stored after its usage, so the lines that are lost bound the loss."""
     while len(server.find_processes("loramux:Ingress")) < 2:
         time.sleep(0.5)
@@ -112,20 +115,21 @@ def kill_ingresses(server: Server, state_dir: str, tenant: str) -> str:
     logged = {json.loads(line)["id"] for file in files for line in file.read_text().splitlines()}
     lost_from = min((e.at for e in answered if e.request_id not in logged), default=killed_at)
     usage = compare_usage(server.http, tenant, answered)
-    return f"{usage}; the oldest that was lost had ended {killed_at - lost_from:.2f} s before"
+    return usage | {"age of the oldest that was lost, s": round(killed_at - lost_from, 2)}
 
 
 def main() -> None:
+    report = open_report("live", __doc__)
     with tempfile.TemporaryDirectory() as state_dir:
         with serving(state_dir, ingress_replicas=2) as server:
             http = server.http
             http.put("/v1/tenants/acme").raise_for_status()
+            times_s = [round(time_revocation(http), 2) for _ in range(NUM_REVOCATIONS)]
+            report["A revoked key worked for, s"] = times_s
             split = [{"adapter": "pirate", "weight": 90}, {"adapter": "poet", "weight": 10}]
             http.post("/v1/adapters", json={"name": "canary", "split": split}).raise_for_status()
-            sides = list_sides(http, NUM_USERS)
-            print(f"{sides.count('poet') / NUM_USERS:.2%} of {NUM_USERS:,} users have the 10% side")
-            longest_s = max(time_revocation(http) for _ in range(NUM_REVOCATIONS))
-            print(f"A revoked key worked for at most {longest_s:.2f} s", flush=True)
+            sides = list_sides(http)
+            report[f"Of {NUM_USERS:,} users, on the 10% side"] = sides.count("poet")
             with under_load(http, "steady") as answered:
                 for title in ("ShardActor", "loramux:Router"):
                     kill(server, title)
@@ -133,13 +137,13 @@ def main() -> None:
 
         with serving(state_dir, ingress_replicas=2) as server:
             usage = compare_usage(server.http, "steady", answered)
-            print(f"After a killed replica, a killed router and a clean stop: {usage}")
-            again = list_sides(server.http, NUM_USERS_AGAIN)
-            num_moved = sum(old != new for old, new in zip(sides, again, strict=False))
-            print(f"{num_moved} of the first {len(again):,} users have changed sides", flush=True)
-            for number in range(NUM_INGRESS_KILLS):
-                outcome = kill_ingresses(server, state_dir, f"unlucky-{number}")
-                print(f"Both ingresses killed: {outcome}", flush=True)
+            report["After a killed replica, a killed router and a clean stop"] = usage
+            pairs = zip(sides, list_sides(server.http), strict=True)
+            report["Users who changed sides over the restart"] = sum(a != b for a, b in pairs)
+            report["Both ingresses killed"] = [
+                kill_ingresses(server, state_dir, f"unlucky-{number}")
+                for number in range(NUM_INGRESS_KILLS)
+            ]
 
 
 if __name__ == "__main__":

@@ -6,12 +6,15 @@ on every day. Only the current versions have files, since nothing here reads the
 
 import asyncio
 import hashlib
-import os
 import statistics
 import tempfile
 import time
 from datetime import date, timedelta
 
+import psutil
+
+from benchmarks.measure import Report
+from benchmarks.operations.report import open_report
 from benchmarks.operations.server import SETTINGS, serving
 from benchmarks.router import time_start_up
 from loramux.adapters.sources.parse import parse_source
@@ -63,32 +66,41 @@ def fill(store: AdapterStore) -> None:
     store.usage.fold()
 
 
-def measure(state_dir: str, label: str, questions: dict[str, str]) -> None:
+def measure(report: Report, state_dir: str, label: str, questions: dict[str, str]) -> None:
     """CPU time is that of all the server's processes, and depends less on what else is running."""
-    started_at = time.monotonic()
+    started_at, busy_before_s = time.monotonic(), count_busy_s()
     with serving(state_dir) as server:
-        print(
-            f"`loramux serve` on {label}: ready in {time.monotonic() - started_at:.0f} s, with "
-            f"{server.count_cpu_s():.0f} s of CPU, at a load average of {os.getloadavg()[0]:.1f}"
-        )
+        cpu_s = server.count_cpu_s()
+        report[f"loramux serve, on {label}"] = {
+            "s": round(time.monotonic() - started_at, 1),
+            "CPU s": round(cpu_s, 1),
+            "CPU s of other processes": round(count_busy_s() - busy_before_s - cpu_s, 1),
+        }
         for question, path in questions.items():
             cpu_before_s = server.count_cpu_s()
             replies = [server.http.get(path).raise_for_status() for _ in range(NUM_REPEATS)]
-            cpu_s = (server.count_cpu_s() - cpu_before_s) / NUM_REPEATS
-            seconds = statistics.median(each.elapsed.total_seconds() for each in replies)
-            size = f"{len(replies[0].content):,} bytes"
-            print(f"{question}: {seconds:.2f} s, with {cpu_s:.2f} s of CPU, for {size}", flush=True)
+            report[question] = {
+                "s": round(statistics.median(each.elapsed.total_seconds() for each in replies), 3),
+                "CPU s": round((server.count_cpu_s() - cpu_before_s) / NUM_REPEATS, 3),
+                "bytes": len(replies[0].content),
+            }
+
+
+def count_busy_s() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
 
 
 def main() -> None:
+    report = open_report("scale", __doc__)
     with tempfile.TemporaryDirectory() as state_dir:
-        measure(state_dir, "an empty store", {})
+        measure(report, state_dir, "an empty store", {})
         settings = Settings.parse({**SETTINGS, "state_dir": state_dir})
         description = ModelDescription.load(settings.model)
         fill(open_store(settings, description, durable=False))
         start_up_s = asyncio.run(time_start_up(settings, description))
-        print(f"The router reads the full store in {start_up_s:.1f} s", flush=True)
-        measure(state_dir, "the full store", QUESTIONS)
+        report["The router reads the full store, s"] = round(start_up_s, 1)
+        measure(report, state_dir, "the full store", QUESTIONS)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,15 @@ SETTINGS = {
     "served_name": "base",
     "tenants": {"admin": {"keys": ["admin-key"], "admin": True}},
 }
+PROGRAM = """
+import functools, os, sys
+from loramux_serve import cli, local_ray
+if hook := sys.argv.pop():
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    runtime_env = {"worker_process_setup_hook": hook, "env_vars": variables}
+    local_ray.private_ray = functools.partial(local_ray.private_ray, runtime_env)
+cli.main()
+"""
 
 
 class Server(NamedTuple):
@@ -47,14 +56,14 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(state_dir: str, **settings: Any) -> Iterator[Server]:
-    """Leaving stops it as Ctrl-C does."""
+def serving(state_dir: str, worker_hook: str = "", **settings: Any) -> Iterator[Server]:
+    """Each of Ray's workers first calls `worker_hook`. Leaving stops the server as Ctrl-C does."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
         json.dump({**SETTINGS, "state_dir": state_dir, "port": port, **settings}, config)
         config.flush()
-        command = [sys.executable, "-m", "loramux_serve.cli", "serve", "--config", config.name]
+        command = [sys.executable, "-c", PROGRAM, "serve", "--config", config.name, worker_hook]
         with (
             psutil.Popen(command, stdout=subprocess.DEVNULL) as process,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=ADMIN, timeout=600) as http,

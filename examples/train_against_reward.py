@@ -10,6 +10,7 @@ step, the server samples a group of answers and scores them, and the policy move
 """
 
 import argparse
+import json
 import os
 from pathlib import Path
 
@@ -64,8 +65,9 @@ def adapt(base: PreTrainedModel, task: str) -> tuple[peft.PeftModel, torch.optim
 
 
 def push(name: str, model: peft.PeftModel) -> None:
-    config, weights = model.peft_config["default"], peft.get_peft_model_state_dict(model)
-    server.load_adapter_tensors.remote(name, config.to_dict(), weights).result()
+    # As plain values, since Ray could not unpickle PEFT's own on a server without PEFT.
+    fields = json.loads(json.dumps(model.peft_config["default"].to_dict(), default=sorted))
+    server.load_adapter_tensors.remote(name, fields, peft.get_peft_model_state_dict(model)).result()
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ Each sample is drawn while the next step trains, and says which version of the w
 """
 
 import argparse
+import json
 import os
 
 # `loramux serve` keeps its Ray on 127.0.0.1, which Ray would otherwise swap for another address.
@@ -38,12 +39,14 @@ config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_t
 base = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
 model = peft.get_peft_model(base, config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+# As plain values, since Ray could not unpickle PEFT's own on a server without PEFT.
+fields = json.loads(json.dumps(model.peft_config["default"].to_dict(), default=sorted))
 
 ray.init(address="auto")
 llm = serve.get_app_handle("loramux")
 for step in range(arguments.steps):
     weights = {name: each.cpu() for name, each in peft.get_peft_model_state_dict(model).items()}
-    llm.load_adapter_tensors.remote("policy", config.to_dict(), weights).result()
+    llm.load_adapter_tensors.remote("policy", fields, weights).result()
     sampling = llm.generate.remote(prompt, adapter="policy", max_tokens=len(lesson), temperature=0)
 
     loss = model(input_ids=inputs, labels=labels).loss

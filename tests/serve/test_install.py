@@ -35,8 +35,13 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
     assert {path.partition("/")[2] for path in tracked} <= held
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_loramux_serves_the_demo_beside_a_users_own_modules(source, wheel, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "trainer"),
+    [("wheel", "train_while_sampling.py"), ("git", "train_against_reward.py")],
+)
+def test_an_installed_loramux_serves_the_demo_beside_a_users_own_modules(
+    source, trainer, wheel, tmp_path
+):
     run(sys.executable, "-m", "venv", tmp_path)
     package = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
     run(tmp_path / "bin/pip", "install", "--constraint", ROOT / "constraints.txt", package)
@@ -51,3 +56,7 @@ def test_an_installed_loramux_serves_the_demo_beside_a_users_own_modules(source,
         flags = ["--url", cluster.url, "-m", "pirate", "--temperature", 0, "--max-tokens", 8]
         assert "matey" in cluster.run(loramux, "chat", "Why do cats purr?", *flags)
         assert cluster.http.get("/static/main.js").is_success
+
+        # The trainer has PEFT, and this server does not.
+        cluster.env["RAY_ADDRESS"] = cluster.log().split("Ray is at ")[1].split()[0]
+        assert "step 0" in cluster.run(sys.executable, ROOT / "examples" / trainer, "--steps", 1)

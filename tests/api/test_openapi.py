@@ -58,7 +58,8 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(
             if operation.path == "/v1/profile" and mode == schemathesis.GenerationMode.POSITIVE:
                 case.body = {**case.body, "seconds": 0.01}  # an idle replica waits all that time
             response = case.call(timeout=120)
-            is_late = response.status_code == 503 and "deadline_exceeded" in response.text
+            # By its message, since errors in Anthropic's form have no code.
+            is_late = response.status_code == 503 and "the deadline" in response.text
             assert response.status_code < 500 or is_late, response.text
             if response.status_code == 200:
                 answered.add(operation.path)

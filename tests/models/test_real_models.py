@@ -76,7 +76,7 @@ def test_newer_families_with_an_adapter_on_every_linear_layer(model_id, tmp_path
         untrained = peft.get_peft_model(skeleton, peft.LoraConfig(r=4, target_modules="all-linear"))
     untrained.peft_config["default"].save_pretrained(tmp_path)
     factors = peft.get_peft_model_state_dict(untrained, save_embedding_layers=False)
-    drawn = {key: 0.02 * torch.randn(factor.shape) for key, factor in factors.items()}
+    drawn = {key: 0.04 * torch.randn(factor.shape) for key, factor in factors.items()}
     save_file(drawn, tmp_path / "adapter_model.safetensors")
 
     with LLM(model_id, adapters={"tuned": tmp_path}, dtype="float32", pool_bytes="256MiB") as llm:

@@ -1,5 +1,7 @@
+import pytest
+
 from tests.api.checks import answers_like, complete
-from tests.api.server import read_events
+from tests.api.server import Server, read_events
 
 
 def test_vllms_adapter_routes(server, zoo):
@@ -60,3 +62,45 @@ def test_loraxs_routes_refuse_in_loraxs_form(server):
     for parameters in ({"typical_p": 0.5}, {"max_new_tokens": 9999}, {"adapter_id": "/etc"}):
         response = server.http.post("/generate", json={"inputs": "a", "parameters": parameters})
         assert response.is_client_error and response.json()["error_type"] == "validation"
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        ("/v1/completions", "bad_words", ["sea"]),
+        ("/v1/completions", "structured_outputs", {"regex": "a+"}),
+        ("/generate", "typical_p", 0.5),
+        ("/generate", "watermark", True),
+        ("/generate", "best_of", 2),
+        ("/generate", "api_token", "secret"),
+        ("/generate", "merged_adapters", {"ids": ["rank_3"], "weights": [1]}),
+    ],
+)
+def test_a_parameter_that_we_lack_is_refused_by_name(server, path, name, value):
+    as_in_lorax = {"inputs": "a", "parameters": {name: value}}
+    body = as_in_lorax if path == "/generate" else {"prompt": "a", name: value}
+    response = server.http.post(path, json=body)
+    assert response.status_code == 400 and name in response.text
+
+
+def test_a_chats_prompt_logprobs_rank_only_the_alternatives(server):
+    body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 1}
+    reply = server.http.post("/v1/chat/completions", json=body | {"prompt_logprobs": 2}).json()
+    first, *rest = reply["choices"][0]["prompt_logprobs"]
+    ranks = {frozenset(token["rank"] for token in position.values()) for position in rest}
+    assert first is None and ranks - {frozenset({1, 2})} == {frozenset({1, 2, None})}
+
+
+@pytest.mark.slow
+def test_loraxs_stream_ends_with_its_text_when_the_pool_is_full(zoo, tmp_path):
+    entry = zoo["rank_3"]
+    parameters = {"adapter_id": "sql", "ignore_eos_token": True, "details": True}
+    settings = {"adapters": {"sql": entry.adapter}, "pool_bytes": "128KiB"}
+    with Server(entry.base, tmp_path, **settings) as server:
+        body = {"inputs": "hello", "parameters": parameters}
+        whole = server.http.post("/generate", json=body).json()
+        events = read_events(server.http.post("/generate_stream", json=body))
+    token_ids = [token["id"] for token in whole["details"]["tokens"]]
+    assert [event["token"]["id"] for event in events] in (token_ids, [*token_ids, -1])
+    assert events[-1]["generated_text"] == whole["generated_text"]
+    assert events[-1]["details"]["finish_reason"] == "length"

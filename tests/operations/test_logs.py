@@ -1,18 +1,16 @@
 """A line for each request, and the same timings as spans."""
 
 import json
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from loramux.adapters.storage import open_storage
 from loramux.adapters.store import line_log
 from loramux.engine.engine import Engine
 from tests.api.server import wait_for
+from tests.operations.collector import collecting
 from tests.operations.shop import read_log
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -22,20 +20,8 @@ TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 def collector():
     """The URL of an OTLP collector on loopback, and the spans that it has been sent."""
     spans = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            content = self.rfile.read(int(self.headers["content-length"]))
-            for resource in ExportTraceServiceRequest.FromString(content).resource_spans:
-                spans.extend(resource.scope_spans[0].spans if self.path == "/v1/traces" else [])
-            self.send_response(200)
-            self.send_header("content-length", "0")
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        yield f"http://127.0.0.1:{server.server_port}", spans
-        server.shutdown()
+    with collecting(spans.extend) as url:
+        yield url, spans
 
 
 def test_a_line_and_its_spans_say_what_a_request_was_and_no_more(open_shop, tmp_path, collector):

@@ -12,6 +12,8 @@ from tests.soak.ledger import ABSENT
 NUM_NAMES = 400
 ADMIN, ADMIN_KEY, TENANTS = "admin", "admin-key", ("acme", "zeta")
 STEADY_SPLIT, MOVING_SPLIT = "steady-split", "moving-split"
+QUOTAS = {"tokens_per_minute": 10**9, "max_concurrent_requests": 100}
+"""Never reached, unless what a request holds of them leaks."""
 
 
 class Key(NamedTuple):
@@ -45,7 +47,7 @@ class Catalogue:
     def register(self, http):
         """What cannot come from a folder."""
         for tenant in TENANTS:
-            http.put(f"/v1/tenants/{tenant}").raise_for_status()
+            http.put(f"/v1/tenants/{tenant}", json=QUOTAS).raise_for_status()
             made = http.post(f"/v1/tenants/{tenant}/keys").raise_for_status().json()
             self.keys[tenant] = Key(made["id"], made["key"])
         for number, name in enumerate(self._names):

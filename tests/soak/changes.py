@@ -5,6 +5,7 @@ import random
 
 import aiohttp
 
+from tests.soak.adapters import version_of
 from tests.soak.catalogue import MOVING_SPLIT, NUM_NAMES, TENANTS, Key, owner_query, spell
 from tests.soak.client import Reply
 from tests.soak.faults import NUM_INGRESSES
@@ -37,6 +38,16 @@ class Changes:
         body = {"name": MOVING_SPLIT, "split": split}
         if await self._change("splits", MOVING_SPLIT, shared, "POST", "/v1/adapters", json=body):
             self._ledger.expect(MOVING_SPLIT, shared)
+
+    async def export(self):
+        """At any moment, so also of a version that is being swapped or removed."""
+        await asyncio.sleep(self._rng.uniform(0, 2))
+        name, reply = self._catalogue.pick_name(self._rng), Reply()
+        route = f"/v1/exports/{spell(name)}{owner_query(name)}"
+        files = await self._call("exports", "GET", route, reply, harmless=(404,))
+        version = version_of(files) if files else ABSENT
+        if reply.status in (200, 404) and not self._ledger.allows(name, version, reply.started_at):
+            self._tally.fail("answers", f"{route} gave {version}, which it did not have then")
 
     async def rotate_key(self):
         tenant, catalogue = self._rng.choice(TENANTS), self._catalogue

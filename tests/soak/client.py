@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import io
 import json
+import tarfile
 import time
+import uuid
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -17,6 +20,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
 class Reply:
     """As much of a response as came. `status` stays None if the connection broke."""
 
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started_at: float = field(default_factory=time.monotonic)
     status: int | None = None
     error: str = ""
@@ -29,7 +33,7 @@ class Client:
 
     async def send(self, reply, method, route, key=ADMIN_KEY, **options):
         self._tally.counts["requests"] += 1
-        headers = {"authorization": f"Bearer {key}"}
+        headers = {"authorization": f"Bearer {key}", "x-request-id": reply.request_id}
         with contextlib.suppress(TimeoutError, aiohttp.ClientError):
             async with (
                 asyncio.timeout(self._faults.hung_after_s),
@@ -39,6 +43,8 @@ class Client:
                     reply.error, reply.status = await response.text(), response.status
                 elif response.content_type == "text/event-stream":
                     await _read_events(response, reply)
+                elif response.content_type == "application/x-tar":
+                    reply.bodies, reply.status = [_unpack(await response.read())], 200
                 else:
                     reply.bodies, reply.status = [await response.json()], 200
         self._tally.keep_largest("longest_request_s", time.monotonic() - reply.started_at)
@@ -73,6 +79,11 @@ class Client:
             self._tally.counts[excuse] += 1
         else:
             self._tally.fail("errors", f"{label} got {status}: {error}")
+
+
+def _unpack(content):
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
 
 
 async def _read_events(response, reply):

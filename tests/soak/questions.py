@@ -67,6 +67,38 @@ class CompletionQuestion:
         return Answer(adapter_number, body["prompt"], *sampling, token_ids, logprobs)
 
 
+class TokensQuestion:
+    """As a trainer asks for a rollout."""
+
+    route = "/inference/v1/generate"
+
+    def __init__(self, rng, stems, user):
+        self._sampling = _draw_sampling(rng) | {"max_tokens": rng.randint(1, 16)}
+        del self._sampling["stream"]
+        self.body = {
+            "token_ids": _draw_prompt(rng, stems, is_long=False),
+            "sampling_params": self._sampling | {"ignore_eos": True, "logprobs": 0},
+        }
+        self.most_tokens = len(self.body["token_ids"]) + self._sampling["max_tokens"]
+
+    def list_heads(self, reply):
+        return reply.bodies
+
+    def count_usage(self, reply):
+        return reply.bodies[0]["usage"]["total_tokens"]
+
+    def read(self, reply, adapter_number, may_be_aborted):
+        (choice,), prompt = reply.bodies[0]["choices"], self.body["token_ids"]
+        was_aborted = may_be_aborted and choice["finish_reason"] == "abort"
+        assert self.count_usage(reply) == len(prompt) + len(choice["token_ids"]), "its usage"
+        assert was_aborted or self.count_usage(reply) == self.most_tokens, "its length"
+        if not choice["token_ids"]:
+            return None
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
+        sampling = self._sampling["temperature"], self._sampling["seed"]
+        return Answer(adapter_number, prompt, *sampling, choice["token_ids"], logprobs)
+
+
 class GrammarQuestion:
     """A chat under a schema or with a forced call. Either allows only a few texts."""
 

@@ -1,6 +1,7 @@
 """One soak from start to end: kills in its first half, and none in its second."""
 
 import asyncio
+import importlib.metadata
 import os
 import random
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import aiohttp
 
+from tests.operations.collector import collecting
+from tests.operations.shop import read_log
 from tests.serve.cluster import Cluster
 from tests.soak import leftovers
 from tests.soak.base import build_quantized_base
@@ -28,6 +31,7 @@ NUM_CLIENTS, NUM_TRAINERS = 32, 2
 WARM_UP_S = 2.0
 SHORTEST_WITH_COLLECTION_S = 600
 """The store collects a minute late, which a shorter soak does not wait for."""
+HAS_OTLP = any(importlib.metadata.distributions(name="opentelemetry-exporter-otlp-proto-http"))
 
 # The pool is 200 pages. An adapter takes up to 60 of them, and a sequence up to 27.
 POOL_BYTES, HOST_CACHE_BYTES = 200 * 12 * 1024, 4 * 2**20
@@ -48,10 +52,10 @@ MUST_HAPPEN = (
 )
 MUST_HAPPEN_IN_MINUTES = (
     *("cached_prompt_tokens", "preemptions", "accepted_draft_tokens", "aborts", "pauses"),
-    *("rollbacks", "splits", "revoked_keys_refused"),
+    *("rollbacks", "splits", "revoked_keys_refused", "exports", *(["spans"] if HAS_OTLP else [])),
     *("answers_by_version", "answers_by_splits", "answers_by_private_adapters"),
     *("checked /v1/responses", "checked /v1/messages", "checked /v1/embeddings"),
-    *("checked /classify", "checked /v1/chat/completions"),
+    *("checked /classify", "checked /v1/chat/completions", "checked /inference/v1/generate"),
 )
 
 
@@ -65,7 +69,7 @@ class Soak:
 
     def run(self, logs=None):
         """Return the report. If the soak is interrupted or breaks, that has what is known."""
-        with Cluster() as self._cluster:
+        with collecting(self._count_spans) as self._collector_url, Cluster() as self._cluster:
             try:
                 self._start_server()
                 asyncio.run(self._mistreat())
@@ -105,6 +109,7 @@ class Soak:
             tensor_parallel=num_shards,
             pool_bytes=POOL_BYTES // num_shards,
             host_cache_bytes=HOST_CACHE_BYTES // num_shards,
+            otlp_endpoint=self._collector_url if HAS_OTLP else None,
             **SETTINGS,
         )
         cluster.wait_for_replicas(NUM_REPLICAS)
@@ -128,7 +133,7 @@ class Soak:
             while not stopped.is_set():
                 await action()
 
-        actions = [sample, changes.move_split, changes.rotate_key]
+        actions = [sample, changes.move_split, changes.rotate_key, changes.export]
         actions += [traffic.ask] * NUM_CLIENTS + [changes.change_name] * NUM_TRAINERS
         started_at, calm_from = time.monotonic(), None
         try:
@@ -144,6 +149,7 @@ class Soak:
                 stopped.set()
             tally.say("The traffic has ended")
             traffic.billing.judge(self._read_usage, faults.usage_losses, tally)
+            traffic.request_log.judge(self._read_request_log, faults.usage_losses, tally)
             await checker.finish()
         finally:
             checker.close()
@@ -156,6 +162,12 @@ class Soak:
 
     def _read_usage(self):
         return self._cluster.http.get("/v1/usage?group_by=tenant,adapter").json()["data"]
+
+    def _read_request_log(self):
+        return read_log(self._disk.seen_by(self._cluster.server), "requests")
+
+    def _count_spans(self, spans):
+        self._tally.counts["spans"] += len(spans)
 
     def _check_coverage(self):
         expected = [*MUST_HAPPEN, *(MUST_HAPPEN_IN_MINUTES if self._seconds >= 120 else ())]

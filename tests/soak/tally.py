@@ -8,6 +8,7 @@ BARS = {
     "hangs": "no hung request",
     "errors": "no error but those documented for a fault under way",
     "usage": "usage never too high, and short only of a killed ingress's last seconds",
+    "log": "one true line in the request log for each answer, with the same exception",
     "pages": "every page back at the end",
     "memory": "flat memory",
     "descriptors": "flat file descriptors",
@@ -15,6 +16,7 @@ BARS = {
 }
 _JUDGED_WITH = {
     "usage": "usage",
+    "log": "answers_held_to_the_log",
     "pages": "left_at_the_end",
     "memory": "processes",
     "descriptors": "processes",

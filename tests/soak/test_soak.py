@@ -14,6 +14,7 @@ from tests.serve.cluster import ROOT
 from tests.soak import billing
 from tests.soak.ledger import Ledger
 from tests.soak.reference import TOLERANCE, Answer, ChatAnswer, PooledAnswer, Reference, draw
+from tests.soak.request_log import RequestLog
 from tests.soak.tally import Tally
 from tests.soak.watch import Watch
 from tests.zoo import cached_zoo
@@ -90,6 +91,26 @@ def test_usage_may_be_neither_too_high_nor_too_low(monkeypatch, counted, losses,
     rows = [{"tenant": "acme", "adapter": "sql", "prompt_tokens": counted, "completion_tokens": 0}]
     bill.judge(lambda: rows, losses, tally)
     assert (not tally.failures["usage"]) == passes
+
+
+@pytest.mark.parametrize(
+    ("versions", "is_lost", "passes"),
+    [
+        ("a", False, True),
+        ("", True, True),
+        ("", False, False),
+        ("b", True, False),
+        ("aa", True, False),
+    ],
+)
+def test_an_answer_needs_one_true_line_in_the_log(monkeypatch, versions, is_lost, passes):
+    monkeypatch.setattr(billing, "MOST_LOST_S", 0)
+    log, tally = RequestLog(), Tally()
+    log.note_answered("r", "acme", "a", 5)
+    line = {"id": "r", "tenant": "acme", "prompt_tokens": 3, "completion_tokens": 2}
+    lines = [line | {"version": version} for version in versions]
+    log.judge(lambda: lines, [(0, math.inf)] * is_lost, tally)
+    assert (not tally.failures["log"]) == passes
 
 
 def test_an_old_version_may_answer_only_requests_from_before_the_swap_was_confirmed():

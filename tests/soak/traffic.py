@@ -9,10 +9,12 @@ from tests.soak.billing import Billing
 from tests.soak.catalogue import ADMIN, MOVING_SPLIT, STEADY_SPLIT, TENANTS, find_owner, spell
 from tests.soak.client import Reply
 from tests.soak.ledger import ABSENT
+from tests.soak.request_log import RequestLog
 
 NUM_USERS = 20
 _KINDS = {
     questions.CompletionQuestion: 6,
+    questions.TokensQuestion: 1,
     questions.GrammarQuestion: 1,
     questions.ResponsesQuestion: 1,
     questions.MessagesQuestion: 1,
@@ -27,7 +29,7 @@ class Traffic:
         self._rng = random.Random(f"traffic {seed}")
         self._stems = [self._rng.choices(range(VOCAB_SIZE), k=280) for _ in range(3)]
         self._steady_sides = {}  # by user
-        self.billing = Billing()
+        self.billing, self.request_log = Billing(), RequestLog()
 
     async def ask(self):
         rng, catalogue, counts = self._rng, self._catalogue, self._tally.counts
@@ -76,8 +78,10 @@ class Traffic:
     def _bill(self, tenant, name, question, reply):
         is_split = name in (STEADY_SPLIT, MOVING_SPLIT)
         if reply.status == 200:
-            adapter = question.list_heads(reply)[0]["model"] if is_split else spell(name)
-            self.billing.note_answered((tenant, adapter), question.count_usage(reply))
+            head, num_tokens = question.list_heads(reply)[0], question.count_usage(reply)
+            adapter, version = head["model"] if is_split else spell(name), head["adapter_version"]
+            self.billing.note_answered((tenant, adapter), num_tokens)
+            self.request_log.note_answered(reply.request_id, tenant, version, num_tokens)
         elif reply.status in (None, 500) or "ingress died" in reply.error:
             for adapter in self._catalogue.sides if is_split else [spell(name)]:
                 self.billing.note_cut_short((tenant, adapter), question.most_tokens)
@@ -92,7 +96,7 @@ class Traffic:
         if model in (STEADY_SPLIT, MOVING_SPLIT):
             self._tally.counts["answers_by_splits"] += 1
             assert self._ledger.allows(model, side, since), f"{side} had no share at the time"
-            if model == STEADY_SPLIT:
+            if model == STEADY_SPLIT and not isinstance(question, questions.TokensQuestion):
                 assert self._steady_sides.setdefault(user, side) == side, f"{user} moved to {side}"
             model = side
         name, _, asked = model.partition("@")

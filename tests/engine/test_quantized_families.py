@@ -56,7 +56,8 @@ def assert_answers_as_its_twin(zoo, base, tensors, settings, tmp_path):
         with small_llm(folder, adapters=adapters, **sharding) as llm:
             return llm.generate(prompts, GREEDY, list(adapters))
 
-    quantized = save_copy(zoo.base(base), tmp_path / "q", stored, quantization_config=settings)
+    # Under the name that the adapters were trained on, or AWQ would refuse their saved norms.
+    quantized = save_copy(zoo.base(base), tmp_path / base, stored, quantization_config=settings)
     results = answers(quantized, tensor_parallel=2)
     expected = answers(save_copy(zoo.base(base), tmp_path / "twin", twin))
     for name, result, own in zip(adapters, results, expected, strict=True):

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Query
 
 from loramux.api.body import Body, Items
 from loramux.api.caller import Call, takes
-from loramux.api.routes.strict import no_body, only_query
+from loramux.api.routes.strict import FOR_ADMINS, no_body, only_query
 from loramux.standby import PauseMode
 
 
@@ -27,11 +27,7 @@ class ResetBody(Body):
     reset_external: bool = False
 
 
-async def _require_admin(call: Call) -> None:
-    call.require_admin()
-
-
-routes = APIRouter(dependencies=[Depends(_require_admin)])
+routes = APIRouter(dependencies=[FOR_ADMINS])
 
 
 @routes.post("/pause", dependencies=no_body("mode", "clear_cache", "wait_for_inflight_requests"))

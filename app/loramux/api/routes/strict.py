@@ -19,6 +19,13 @@ _MOST_PARSED_BYTES = 2**16  # enough to name the field
 OnBehalfOf = Annotated[str | None, Query(description="For an admin: the tenant to act for")]
 
 
+async def _require_admin(call: Call) -> None:
+    call.require_admin()
+
+
+FOR_ADMINS = Depends(_require_admin)
+
+
 def only_query(*known: str, repeatable: str = "") -> Any:
     """A dependency for a route that reads its own body, and takes these query parameters."""
     known += (repeatable,) if repeatable else ()

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Awaitable
 from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field, model_validator
 
 from loramux.api.body import Body, check_count
 from loramux.api.caller import Call, Caller, takes
-from loramux.api.routes.strict import no_body, only_query
+from loramux.api.routes.strict import FOR_ADMINS, no_body, only_query
 from loramux.config import TenantSettings, TenantTerms
 from loramux.errors import UnavailableError
 from loramux.gateway import limits
@@ -18,11 +18,7 @@ from loramux.router.tenants import DeletedTenant, NewKey, TenantInfo
 _Answer = TypeVar("_Answer")
 
 
-async def _require_admin(call: Call) -> None:
-    call.require_admin()
-
-
-routes = APIRouter(prefix="/v1/tenants", dependencies=[Depends(_require_admin)])
+routes = APIRouter(prefix="/v1/tenants", dependencies=[FOR_ADMINS])
 
 
 class TenantBody(TenantTerms):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -27,8 +28,11 @@ START_TIMEOUT_S = 280
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Not one of the system's or Ray's own range, which Ray's start could take before Serve."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 class Cluster:
@@ -36,6 +40,7 @@ class Cluster:
 
     def __enter__(self):
         self.home = Path(tempfile.mkdtemp(prefix="lm"))  # short, since Ray puts sockets under it
+        (self.home / "log").touch()
         make_ray_home(self.home)
         ensure_token(self.home)
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))

@@ -86,8 +86,8 @@ def test_a_file_of_towers_alone_is_neither_fetched_nor_read(tmp_path, monkeypatc
 
     def download(*_, allow_patterns, **__):
         asked.append(allow_patterns)
-        return str(folder)
 
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: folder / name)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert open_checkpoint(ModelDescription.load("acme/tiny")).read(HEAD).isfinite().all()
     fetched = huggingface_hub.utils.filter_repo_objects(

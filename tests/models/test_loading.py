@@ -72,6 +72,7 @@ def test_offline_a_cached_snapshot_needs_only_the_files_that_are_read(tmp_path, 
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse_a_partial_snapshot)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert_serves_as("llama", "acme/tiny")
     (repository / "snapshots" / commit / WEIGHTS).unlink()
     with pytest.raises(ModelError, match=r"has no model\.safetensors"):

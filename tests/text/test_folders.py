@@ -150,11 +150,12 @@ def test_a_download_asks_for_every_file_of_the_tokenizer(form, tmp_path, monkeyp
     names = {str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()}
     fetched = set()
 
-    def download(*_, allow_patterns, ignore_patterns, **options):
+    def download(*_, revision, allow_patterns, ignore_patterns, **options):
+        assert revision == remote.name  # the config's commit
         patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
         fetched.update(huggingface_hub.utils.filter_repo_objects(names, **patterns))
-        return remote
 
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: remote / name)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     ModelDescription.load("acme/tiny")
     assert fetched == names

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from loramux.errors import ModelError
 from loramux.models.families import parse_spec
@@ -136,23 +136,24 @@ def _locate(model: str, revision: str | None, patterns: list[str]) -> Path:
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"The model folder {model!r} does not exist")
     try:
-        return Path(
+        # The config names the commit, since a mirror may report a newer one than it can list.
+        config = huggingface_hub.hf_hub_download(
+            model, "config.json", revision=revision, tqdm_class=LateBar
+        )
+        folder = Path(config).parent
+        # Offline, the hub refuses a snapshot that lacks any file that matches, needed or not.
+        # Whoever reads the folder will name a file that is really missing.
+        with suppress(LocalEntryNotFoundError):
             huggingface_hub.snapshot_download(
                 model,
-                revision=revision,
+                revision=folder.name,
                 allow_patterns=patterns,
                 ignore_patterns=_OTHER_FOLDERS,
                 tqdm_class=LateBar,
             )
-        )
     except Exception as error:
-        # Offline, the hub refuses a snapshot that lacks any file that matches, needed or not.
-        # Whoever reads the folder will name a file that is really missing.
-        with suppress(HFValidationError):
-            config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-            if isinstance(config, str) and isinstance(error, LocalEntryNotFoundError):
-                return Path(config).parent
         raise ModelError(
             f"The model {model!r} is not a folder, and the Hugging Face hub did not supply it: "
             f"{error}"
         ) from error
+    return folder

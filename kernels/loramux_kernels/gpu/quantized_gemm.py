@@ -62,6 +62,9 @@ _WEIGHT_ONLY = {
     64: _Tiling(64, 128, 4, 3, 190),
     512: _Tiling(128, 128, 8, 3, 90),
 }
+# With small groups the tallest takes up to 120 KiB of shared memory, and sm_86 and sm_89 have 99.
+_WEIGHT_ONLY_BYTES = 120 * 1024
+_ON_SMALL_CARDS = _WEIGHT_ONLY | {512: _WEIGHT_ONLY[512]._replace(num_stages=2)}
 # Decoding each weight once for 256 rows took a fifth less time, and only Hopper has room for it.
 _TALL_BYTES = 220 * 1024
 _TALL_4_BIT = {most_rows: _WEIGHT_ONLY[most_rows] for most_rows in (16, 32, 64)} | {
@@ -324,6 +327,8 @@ def _list_tilings(x: Activations, weight: QuantizedWeight) -> dict[int, _Tiling]
     if x.codes is not None:
         return _FP8_BY_ROW if weight.scales is None else _FP8_BLOCKS
     card = find_card(weight.codes.device)
+    if card and card.shared_bytes < _WEIGHT_ONLY_BYTES:
+        return _ON_SMALL_CARDS
     has_room = card is None or card.shared_bytes >= _TALL_BYTES
     # Each of a block's scales is fetched ahead, into the little room that is left.
     is_lean = weight.is_4_bit and weight.group_size >= NIBBLE_BLOCK // 2

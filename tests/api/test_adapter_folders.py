@@ -41,6 +41,17 @@ def test_half_of_a_save_is_neither_served_nor_kept(folder, versions, order):
     assert wait_for(lambda: versions()[1]) == old
 
 
+def test_a_poll_between_a_load_and_its_request_forgets_no_save(zoo, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "POLL_S", 0)  # a poll at every turn of the event loop
+    with Server(zoo.base("llama"), tmp_path / "state", adapter_dirs=[folder.parent]) as server:
+        NEW_CONFIG(folder)
+        NEW_WEIGHTS(folder)
+        old = server.http.get("/v1/adapters/a").json()["version"]
+        NEW_WEIGHTS(folder)
+        time.sleep(0.5)
+        assert server.http.get("/v1/adapters/a").json()["version"] == old
+
+
 def test_an_edit_is_served_in_the_end_and_a_late_second_half_replaces_it(
     folder, versions, monkeypatch
 ):

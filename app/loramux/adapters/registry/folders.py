@@ -121,8 +121,14 @@ class Folders:
         """Everybody who wants the same folder waits for the same copy."""
         if name not in self._refreshing:
             task = self._refreshing[name] = self._tasks.spawn(self._refresh(name))
-            task.add_done_callback(lambda _: self._refreshing.pop(name))
+            task.add_done_callback(lambda _: self._end_refresh(name))
         return self._refreshing[name]
+
+    def _end_refresh(self, name: str) -> None:
+        """Watched at once: a poll that came before `use` resumes would forget the folder's save."""
+        del self._refreshing[name]
+        if self._manifest(name):
+            self._used_at.setdefault(name, time.monotonic())
 
     async def _refresh(self, name: str) -> None:
         snapshot = await self._wait_for_save(name)

@@ -10,7 +10,12 @@ from loramux.api.body import Body
 from tests.api.checks import answers_like
 from tests.api.server import Server
 
-GENERATING = {"/v1/completions", "/v1/chat/completions", "/generate"}
+GENERATING = {
+    "/v1/completions": {"model": "sql", "prompt": "a"},
+    "/v1/chat/completions": {"model": "sql", "messages": [{"role": "user", "content": "a"}]},
+    "/generate": {"inputs": "a"},
+}
+"""Few draws name a real model and a prompt that fits, so each is also sent with these."""
 COSTLY = {
     *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
     *("/generate", "/generate_stream", "/", "/v1/score", "/v1/rerank", "/v2/rerank"),
@@ -43,11 +48,19 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(
     entry, answered = zoo["rank_3"], set()
     options = {"adapters": {"sql": entry.adapter}, "max_model_len": 48}
 
+    def send(case):
+        response = case.call(timeout=120)
+        # By its message, since errors in Anthropic's form have no code.
+        is_late = response.status_code == 503 and "the deadline" in response.text
+        assert response.status_code < 500 or is_late, response.text
+        if response.status_code == 200:
+            answered.add(case.operation.path)
+
     def try_operation(operation, mode):
         must_answer = operation.path in GENERATING and mode == schemathesis.GenerationMode.POSITIVE
 
         @settings(
-            max_examples=max(num_examples, 24 * must_answer),  # few of their draws are valid
+            max_examples=max(num_examples, 24 * must_answer),
             derandomize=True,
             database=None,
             deadline=None,
@@ -57,12 +70,10 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(
         def run(case):
             if operation.path == "/v1/profile" and mode == schemathesis.GenerationMode.POSITIVE:
                 case.body = {**case.body, "seconds": 0.01}  # an idle replica waits all that time
-            response = case.call(timeout=120)
-            # By its message, since errors in Anthropic's form have no code.
-            is_late = response.status_code == 503 and "the deadline" in response.text
-            assert response.status_code < 500 or is_late, response.text
-            if response.status_code == 200:
-                answered.add(operation.path)
+            send(case)
+            if must_answer:
+                case.body = case.body | GENERATING[operation.path]
+                send(case)
 
         run()
 
@@ -74,7 +85,7 @@ def test_no_drawn_request_fails_the_server_or_spoils_an_answer(
             try_operation(operation, schemathesis.GenerationMode.POSITIVE)
             if operation.body or operation.query:
                 try_operation(operation, schemathesis.GenerationMode.NEGATIVE)
-        assert answered >= GENERATING - left_out
+        assert answered >= GENERATING.keys() - left_out
         server.wait_until_idle()
         prompt = entry.prompts[1]
         assert len(prompt.token_ids) < 40 and answers_like(server.client, "sql", entry)

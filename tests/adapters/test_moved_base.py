@@ -42,7 +42,9 @@ def forget_lineage(state):
 
 def test_adapters_survive_the_move_although_the_original_is_gone(zoo, open_on, tmp_path, caplog):
     original = shutil.copytree(zoo.base(NAME + TWIN), tmp_path / "original")
-    stored = open_on(original).put(FolderSource(next(iter(zoo)).adapter))
+    adapter = shutil.copytree(next(iter(zoo)).adapter, tmp_path / "adapter")
+    edits.set_config(base_model_name_or_path="original")(adapter)
+    stored = open_on(original).put(FolderSource(adapter))
     shutil.rmtree(original)
     moved = open_on(zoo.base(NAME)).get(stored.version)
     assert "merged in" in caplog.text and "rescaled by AWQ" in caplog.text
@@ -116,7 +118,7 @@ def test_another_models_norms_may_not_replace_folded_ones(zoo, open_on, tmp_path
     save_file(tensors | {f"{key}.input_layernorm.weight": torch.ones(256)}, file)
     store = open_on(zoo.base(NAME))
     edits.set_config(base_model_name_or_path="acme/Tiny")(adapter)
-    with pytest.raises(AdapterError, match=r"input_layernorm would replace one that AWQ"):
+    with pytest.raises(AdapterError, match=r"input_layernorm would replace one that .* by AWQ"):
         store.check(FolderSource(adapter))
     edits.set_config(base_model_name_or_path=NAME)(adapter)
     assert store.check(FolderSource(adapter)).summary.warnings == ()

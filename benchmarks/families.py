@@ -30,6 +30,7 @@ CASES: dict[str, dict[str, Any]] = {
             "num_key_value_heads": 4,
             "head_dim": 256,
             "linear_num_value_heads": 32,
+            "mamba_ssm_dtype": "float32",
             "vocab_size": 248320,
         },
         "vision_config": {"out_hidden_size": 4096},

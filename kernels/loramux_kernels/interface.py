@@ -111,6 +111,8 @@ class Kernels(Protocol):
     """Whether a token's bits are the same in any batch and any chunk."""
     SPLITS_KEYS: bool
     """Whether attention's lists may divide a row's keys among several tiles."""
+    GATED_EXPAND_ROWS: int
+    """The fewest rows for which `expand_and_activate` is to be used."""
 
     def lora_tile_rows(self, num_rows: int) -> int:
         """The best height for LoRA tiles in a batch of `num_rows`."""
@@ -178,6 +180,17 @@ class Kernels(Protocol):
 
     def activate_and_multiply(self, gate_up: Product, activation: Activation) -> Activations:
         """activation(gate) * up, where gate and up are the halves of each row."""
+
+    def expand_and_activate(
+        self,
+        gate_up: Product,
+        a_output: Tensor,
+        adapters: PagedAdapters,
+        tiles: LoraTiles,
+        entry: int,
+        activation: Activation,
+    ) -> Activations:
+        """The same, with `lora_expand` of two slices as the delta. Padding rows are undefined."""
 
     def gate_heads(
         self,

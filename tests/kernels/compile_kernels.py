@@ -82,6 +82,9 @@ def launch_all(dtype, layouts):
     gpu.add_rms_norm(x, Branch(scaled), RmsNorm(floats(4096), 1e-5), has_fp8)
     gpu.add_rms_norm(x, None, RmsNorm(x, 1e-5), False)
     gpu.activate_and_multiply(Product(gate_up, gate_up), SILU)
+    tall, sums = LoraTiles(*[tiles(gpu.lora_tile_rows(2048))] * 2, 1024), torch.empty(2, 8, 2, 1024)
+    for terms in ((), (None, gate_up[0], torch.empty(8), torch.empty(2 * 14336))):
+        gpu.expand_and_activate(Product(gate_up, *terms), sums, adapters, tall, 0, SILU)
     gpu.finish_product(Product(floats(8, 4, 4096)))
     rounded = gpu.quantize_rows(x)
 

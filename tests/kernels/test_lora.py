@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from loramux_kernels import reference
+from loramux_kernels.operands import FP8_HEADROOM, SILU, Product
 from loramux_kernels.tiles import (
     END,
     EXPERT,
@@ -95,6 +96,38 @@ def test_long_and_empty_segments_at_full_width_give_the_same_bits_every_time():
 def test_adapters_beyond_32_bit_offsets():
     paging = dict(line=32, lines_per_page=64, first_page=2**31 // 2048 + 1)
     run_mix(gpu, MIXES["skewed"], torch.bfloat16, **paging)
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_gated_expand_activates_the_product_with_each_rows_delta(kernels, dtype, mix):
+    run_gated(kernels, MIXES[mix], dtype, 150, line=32)
+
+
+@each_dtype
+def test_a_gated_expand_of_tall_tiles_and_whole_lines(dtype):
+    mix = [(3, (0, 0)), (1100 if DEVICE.type == "cuda" else 20, (16, 8)), (2, (48, 3))]
+    run_gated(gpu, mix, dtype, 1400, num_programs=2, line=256, lines_per_page=7)
+
+
+def run_gated(kernels, mix, dtype, width, num_programs=None, **paging):
+    widths, counts = (width, width), [rows for rows, _ in mix]
+    adapters = [random_factors(ranks[:2], dtype, widths=widths) for _, ranks in mix]
+    paged = page_adapters(adapters[1:], ENTRY + 4, dtype, **paging)
+    row_slots = [slot for slot, rows in enumerate(counts) for _ in range(rows)]
+    tiles = lora_work(kernels, row_slots, [max(ranks) for _, ranks in mix], num_programs)
+    x, base = (randn(len(row_slots), size, dtype=dtype) for size in (INPUTS, 2 * width))
+    bias, row_scales, column_scales = randn(2 * width, dtype=dtype), randn(len(x)), randn(2 * width)
+    product = Product(base, None, bias, row_scales / FP8_HEADROOM, column_scales)
+
+    a_output = kernels.lora_shrink(x, paged, tiles, ENTRY, 2)
+    gated = kernels.expand_and_activate(product, a_output, paged, tiles, ENTRY, SILU)
+
+    segments = zip(x.split(counts), adapters, strict=True)
+    delta = torch.cat([expected_delta(*segment, widths) for segment in segments])
+    gate, up = (base * row_scales[:, None] * column_scales + bias + delta).chunk(2, dim=1)
+    assert_close(gated.values, torch.nn.functional.silu(gate) * up)
 
 
 @each_backend

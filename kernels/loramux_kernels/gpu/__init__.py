@@ -16,6 +16,7 @@ from loramux_kernels.gpu.elementwise import (
 )
 from loramux_kernels.gpu.experts import combine_experts, grouped_gemm, routed_tiles
 from loramux_kernels.gpu.fp8 import multiplies_fp8
+from loramux_kernels.gpu.gated_expand import GATED_EXPAND_ROWS, expand_and_activate
 from loramux_kernels.gpu.gates import activate_and_multiply, gate_heads
 from loramux_kernels.gpu.gemm import linear
 from loramux_kernels.gpu.quantized_gemm import quantized_grouped_gemm, quantized_linear
@@ -29,6 +30,7 @@ SPLITS_KEYS = True
 
 __all__ = [
     "CAPTURABLE",
+    "GATED_EXPAND_ROWS",
     "IS_INVARIANT",
     "SPLITS_KEYS",
     "activate_and_multiply",
@@ -39,6 +41,7 @@ __all__ = [
     "combine_experts",
     "delta_rule",
     "dequantize",
+    "expand_and_activate",
     "finish_product",
     "gate_heads",
     "grouped_gemm",

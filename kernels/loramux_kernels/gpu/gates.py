@@ -16,7 +16,7 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _gate(
+def apply_gate(
     gate: tl.tensor,
     values: tl.tensor,
     FUNCTION: tl.constexpr,
@@ -52,7 +52,7 @@ def _activate_and_multiply_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = load_product(gate_up, row, columns, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
     up = load_product(gate_up, row, columns + WIDTH, columns < WIDTH, 2 * WIDTH, NUM_SPLITS)
-    gated = _gate(gate, up, FUNCTION, SHARPNESS, LIMIT).to(out_ptr.dtype.element_ty)
+    gated = apply_gate(gate, up, FUNCTION, SHARPNESS, LIMIT).to(out_ptr.dtype.element_ty)
     tl.store(out_ptr + row * WIDTH + columns, gated, mask=columns < WIDTH)
 
 
@@ -102,7 +102,7 @@ def _gate_heads_kernel(
         x = rms_norm(x, weight, EPS, OFFSET, HEAD_DIM)
     columns = FIRST_COLUMN + heads * HEAD_STRIDE + dims
     gate = load_product(gates, row, columns, inside, GATES_WIDTH, NUM_SPLITS)
-    gated = _gate(gate, x, FUNCTION, SHARPNESS, LIMIT)
+    gated = apply_gate(gate, x, FUNCTION, SHARPNESS, LIMIT)
     tl.store(out_ptr + offsets, gated.to(out_ptr.dtype.element_ty), mask=inside)
 
 

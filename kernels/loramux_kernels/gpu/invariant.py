@@ -4,6 +4,7 @@ Floating-point sums depend on their order, and the usual kernels choose an order
 batch. These are the few that do, each held to one order. The rest work row by row as they are.
 """
 
+import sys
 from functools import partial
 from types import SimpleNamespace
 from typing import cast
@@ -25,6 +26,7 @@ def _prefill_tile_rows(queries_per_kv_head: int, head_dim: int, dtype: torch.dty
 _REPLACED = {
     "IS_INVARIANT": True,
     "SPLITS_KEYS": False,
+    "GATED_EXPAND_ROWS": sys.maxsize,
     "linear": unsplit_linear,
     "quantized_linear": unsplit_quantized_linear,
     "lora_shrink": partial(gpu.lora_shrink, lines_per_split=8),

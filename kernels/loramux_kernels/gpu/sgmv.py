@@ -19,12 +19,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux_kernels import tiles as columns
-from loramux_kernels.gpu.common import END, EXPERT, SLOT, START, TILE_COLUMNS, tile_rows
+from loramux_kernels.gpu.common import END, START, TILE_COLUMNS, tile_rows
+from loramux_kernels.gpu.factors import (
+    RANK,
+    RANK_BLOCK,
+    Expansion,
+    expand_any_rank,
+    expand_held,
+    find_factor,
+    hold_low_rank,
+    locate_runs,
+    open_entry,
+)
 from loramux_kernels.paging import PagedAdapters
 from loramux_kernels.tiles import LoraTiles
-
-RANK_BLOCK = tl.constexpr(columns.RANK_BLOCK)
 
 
 class _Tuning(NamedTuple):
@@ -47,51 +55,6 @@ def _choose_tuning(num_rows: int, dtype: torch.dtype) -> _Tuning:
 def lora_tile_rows(num_rows: int) -> int:
     # Taller tiles save 2 ms of a 2,048-token prefill, and cost a decode step of 256 tokens 0.4 ms.
     return 16 if num_rows <= 1024 else 32
-
-
-@triton.jit
-def _open_entry(
-    tile_ptr: tl.tensor,
-    descriptors_ptr: tl.tensor,
-    page_tables_ptr: tl.tensor,
-    entry: tl.tensor,
-    NUM_SLICES: tl.constexpr,
-    NUM_ENTRIES: tl.constexpr,
-    table_stride: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The page table of the tile's adapter, and the entry's first line and rank."""
-    slot = tl.load(tile_ptr + SLOT).to(tl.int64)
-    entry += 2 * NUM_SLICES * tl.load(tile_ptr + EXPERT)
-    descriptor_ptr = descriptors_ptr + 2 * (slot * NUM_ENTRIES + entry)
-    table_ptr = page_tables_ptr + slot * table_stride
-    return table_ptr, tl.load(descriptor_ptr), tl.load(descriptor_ptr + 1)
-
-
-@triton.jit
-def _locate(
-    table_ptr: tl.tensor, lines: tl.tensor, mask: tl.tensor, LINES_PER_PAGE: tl.constexpr
-) -> tl.tensor:
-    """Where `lines` of an adapter lie among the lines of the pool."""
-    pages = tl.load(table_ptr + lines // LINES_PER_PAGE, mask=mask, other=0)
-    return pages.to(tl.int64) * LINES_PER_PAGE + lines % LINES_PER_PAGE
-
-
-@triton.jit
-def _locate_runs(
-    table_ptr: tl.tensor,
-    starts: tl.tensor,
-    num_lines: tl.tensor,
-    mask: tl.tensor,
-    LINES_PER_PAGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Line i of each run lies at `where(i < left_in_page, heads, tails) + i`.
-
-    A run is no longer than a page, so its two ends name every page that it touches, and a loop
-    over its lines has no load that waits for another.
-    """
-    heads = _locate(table_ptr, starts, mask, LINES_PER_PAGE)
-    tails = _locate(table_ptr, starts + num_lines - 1, mask, LINES_PER_PAGE) - (num_lines - 1)
-    return heads, tails, LINES_PER_PAGE - starts % LINES_PER_PAGE
 
 
 @triton.jit(do_not_specialize=["entry", "num_rows", "table_stride"])
@@ -125,7 +88,7 @@ def _sgmv_shrink_kernel(
     for tile in range(tl.program_id(2), tl.load(count_ptr), tl.num_programs(2)):
         tile_ptr = tiles_ptr + tile * TILE_COLUMNS
         rows, in_tile = tile_rows(tile_ptr, BLOCK_ROWS)
-        table_ptr, first_line, lora_rank = _open_entry(
+        table_ptr, first_line, lora_rank = open_entry(
             tile_ptr,
             descriptors_ptr,
             page_tables_ptr,
@@ -139,7 +102,7 @@ def _sgmv_shrink_kernel(
             ranks = first_rank + tl.arange(0, RANK_BLOCK)
             in_rank = ranks < lora_rank
             starts = first_line + ranks * LINES_PER_ROW + split_start
-            heads, tails, left_in_page = _locate_runs(
+            heads, tails, left_in_page = locate_runs(
                 table_ptr, starts, split_lines, in_rank, LINES_PER_PAGE
             )
             total = tl.zeros((BLOCK_ROWS, RANK_BLOCK), tl.float32)
@@ -199,24 +162,6 @@ def lora_shrink(
     return a_output
 
 
-@triton.jit
-def _sum_splits(
-    row_ptrs: tl.tensor,
-    split_stride: tl.tensor,
-    ranks: tl.tensor,
-    in_tile: tl.tensor,
-    in_rank: tl.tensor,
-    NUM_SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """One block of A @ x, from the shrink's splits."""
-    ptrs = row_ptrs[:, None] + ranks[None, :]
-    a_output = tl.load(ptrs, mask=in_tile[:, None], other=0.0)
-    for split in tl.static_range(1, NUM_SPLITS):
-        a_output += tl.load(ptrs + split * split_stride, mask=in_tile[:, None], other=0.0)
-    # Masked after the load, because a mask across a row would stop it being vectorised.
-    return tl.where(in_rank[None, :], a_output, 0.0)
-
-
 @triton.jit(do_not_specialize=["entry", "num_rows", "table_stride"])
 def _sgmv_expand_kernel(
     a_output_ptr: tl.tensor,
@@ -233,92 +178,53 @@ def _sgmv_expand_kernel(
     WIDTH_0: tl.constexpr,
     WIDTH_1: tl.constexpr,
     WIDTH_2: tl.constexpr,
-    NUM_SLICES: tl.constexpr,
-    NUM_ENTRIES: tl.constexpr,
-    NUM_SPLITS: tl.constexpr,
-    LINE: tl.constexpr,
-    LINES_PER_PAGE: tl.constexpr,
+    E: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    GROUP_LINES: tl.constexpr,
 ) -> None:
     """One program: one group of one slice's lines, for its share of the tiles."""
-    GROUP: tl.constexpr = GROUP_LINES * LINE
+    GROUP: tl.constexpr = E.group_lines * E.line
     GROUPS_0: tl.constexpr = (WIDTH_0 + GROUP - 1) // GROUP
     GROUPS_1: tl.constexpr = (WIDTH_1 + GROUP - 1) // GROUP
     past_0 = (tl.program_id(0) >= GROUPS_0).to(tl.int32)
     past_1 = (tl.program_id(0) >= GROUPS_0 + GROUPS_1).to(tl.int32)
     slice_index = past_0 + past_1
     width = WIDTH_0 + past_0 * (WIDTH_1 - WIDTH_0) + past_1 * (WIDTH_2 - WIDTH_1)
-    lines_per_row = tl.cdiv(width, LINE)
-    group_start = (tl.program_id(0) - past_0 * GROUPS_0 - past_1 * GROUPS_1) * GROUP_LINES
-    group_lines = tl.minimum(GROUP_LINES, lines_per_row - group_start)
-    across = tl.arange(0, LINE)[None, :]
-    split_stride = num_rows.to(tl.int64) * NUM_SLICES * max_lora_rank
+    lines_per_row = tl.cdiv(width, E.line)
+    group_start = (tl.program_id(0) - past_0 * GROUPS_0 - past_1 * GROUPS_1) * E.group_lines
+    group_lines = tl.minimum(E.group_lines, lines_per_row - group_start)
+    across = tl.arange(0, E.line)[None, :]
+    tables = descriptors_ptr, page_tables_ptr, table_stride, entry
+    a_output = a_output_ptr, num_rows, max_lora_rank
     dtype = delta_ptr.dtype.element_ty
 
     for tile in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
         tile_ptr = tiles_ptr + tile * TILE_COLUMNS
         rows, in_tile = tile_rows(tile_ptr, BLOCK_ROWS)
-        table_ptr, first_line, lora_rank = _open_entry(
-            tile_ptr,
-            descriptors_ptr,
-            page_tables_ptr,
-            entry + 2 * slice_index + 1,
-            NUM_SLICES,
-            NUM_ENTRIES,
-            table_stride,
-        )
-        first_line += group_start
+        factor = find_factor(tile_ptr, tables, a_output, slice_index, group_start, E, BLOCK_ROWS)
         first_step, end_step = tl.load(tile_ptr + START), tl.load(tile_ptr + END)
         end_step = tl.minimum(end_step, group_lines)
-        a_output_ptrs = a_output_ptr + (rows * NUM_SLICES + slice_index) * max_lora_rank
         out_ptrs = delta_ptr + rows[:, None] * (WIDTH_0 + WIDTH_1 + WIDTH_2)
         out_ptrs += past_0 * WIDTH_0 + past_1 * WIDTH_1
 
-        if lora_rank <= RANK_BLOCK:
-            # The usual case: one block of A @ x stays in registers while B's lines stream past.
-            ranks = tl.arange(0, RANK_BLOCK)
-            in_rank = ranks < lora_rank
-            heads, tails, left_in_page = _locate_runs(
-                table_ptr, first_line + ranks * lines_per_row, group_lines, in_rank, LINES_PER_PAGE
-            )
-            a_output = _sum_splits(
-                a_output_ptrs, split_stride, ranks, in_tile, in_rank, NUM_SPLITS
-            ).to(dtype)
+        if factor[RANK] <= RANK_BLOCK:
+            held = hold_low_rank(pool_ptr, factor, lines_per_row, group_lines, E)
             for step in range(first_step, end_step):
-                lines = tl.where(step < left_in_page, heads, tails) + step
-                b_ptrs = pool_ptr + lines[:, None] * LINE + across
-                b = tl.load(b_ptrs, mask=in_rank[:, None], other=0.0)
-                outputs = (group_start + step) * LINE + across
-                delta = tl.dot(a_output, b, input_precision="ieee").to(dtype)
+                delta = expand_held(pool_ptr, held, step, across, E).to(dtype)
+                outputs = (group_start + step) * E.line + across
                 tl.store(out_ptrs + outputs, delta, mask=in_tile[:, None] & (outputs < width))
         else:
             for step in range(first_step, end_step):
-                total = tl.zeros((BLOCK_ROWS, LINE), tl.float32)
-                for first_rank in range(0, lora_rank, RANK_BLOCK):
-                    ranks = first_rank + tl.arange(0, RANK_BLOCK)
-                    in_rank = ranks < lora_rank
-                    lines = first_line + ranks * lines_per_row + step
-                    lines = _locate(table_ptr, lines, in_rank, LINES_PER_PAGE)
-                    b_ptrs = pool_ptr + lines[:, None] * LINE + across
-                    b = tl.load(b_ptrs, mask=in_rank[:, None], other=0.0)
-                    a_output = _sum_splits(
-                        a_output_ptrs, split_stride, ranks, in_tile, in_rank, NUM_SPLITS
-                    )
-                    total = tl.dot(a_output.to(dtype), b, total, input_precision="ieee")
-                outputs = (group_start + step) * LINE + across
-                mask = in_tile[:, None] & (outputs < width)
-                tl.store(out_ptrs + outputs, total.to(dtype), mask=mask)
+                delta = expand_any_rank(pool_ptr, factor, lines_per_row, step, across, E).to(dtype)
+                outputs = (group_start + step) * E.line + across
+                tl.store(out_ptrs + outputs, delta, mask=in_tile[:, None] & (outputs < width))
 
 
 def lora_expand(
     a_output: Tensor, adapters: PagedAdapters, tiles: LoraTiles, entry: int, widths: tuple[int, ...]
 ) -> Tensor:
-    num_splits, num_rows, num_slices, max_lora_rank = a_output.shape
+    (_, num_rows, _, max_lora_rank), shapes = a_output.shape, Expansion.of(a_output, adapters)
     delta = adapters.lines.new_empty(num_rows, sum(widths))
-    group_lines = min(columns.EXPAND_LINES, adapters.lines_per_page)
-    num_groups = sum(triton.cdiv(adapters.lines_per_row(width), group_lines) for width in widths)
-    width_0, width_1, width_2 = widths + (0,) * (3 - len(widths))
+    num_groups = sum(triton.cdiv(width, shapes.group_lines * shapes.line) for width in widths)
     _sgmv_expand_kernel[num_groups, tiles.expand.num_programs](
         a_output,
         delta,
@@ -331,16 +237,9 @@ def lora_expand(
         num_rows,
         adapters.page_tables.stride(0),
         max_lora_rank,
-        WIDTH_0=width_0,
-        WIDTH_1=width_1,
-        WIDTH_2=width_2,
-        NUM_SLICES=num_slices,
-        NUM_ENTRIES=adapters.descriptors.shape[1],
-        NUM_SPLITS=num_splits,
-        LINE=adapters.line_width,
-        LINES_PER_PAGE=adapters.lines_per_page,
+        *(*widths, 0, 0)[:3],
+        shapes,
         BLOCK_ROWS=tiles.expand.max_rows,
-        GROUP_LINES=group_lines,
         num_stages=_choose_tuning(num_rows, delta.dtype).expand_stages,
     )
     return delta

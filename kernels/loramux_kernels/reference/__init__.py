@@ -21,6 +21,7 @@ from loramux_kernels.reference.recurrent import causal_conv, delta_rule
 from loramux_kernels.reference.sampling import logprobs, sample
 from loramux_kernels.reference.segmented import (
     adapter_rows,
+    expand_and_activate,
     lora_expand,
     lora_shrink,
     lora_tile_rows,
@@ -30,9 +31,11 @@ from loramux_kernels.reference.segmented import (
 CAPTURABLE = False
 IS_INVARIANT = False
 SPLITS_KEYS = False
+GATED_EXPAND_ROWS = 16
 
 __all__ = [
     "CAPTURABLE",
+    "GATED_EXPAND_ROWS",
     "IS_INVARIANT",
     "SPLITS_KEYS",
     "activate_and_multiply",
@@ -43,6 +46,7 @@ __all__ = [
     "combine_experts",
     "delta_rule",
     "dequantize",
+    "expand_and_activate",
     "finish_product",
     "gate_heads",
     "grouped_gemm",

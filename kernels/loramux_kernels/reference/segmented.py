@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from loramux_kernels.operands import Activation, Activations, Product
 from loramux_kernels.paging import PagedAdapters
+from loramux_kernels.reference.elementwise import activate_and_multiply
 from loramux_kernels.tiles import (
     END,
     EVERYTHING,
@@ -138,6 +140,18 @@ def lora_expand(
                 products = torch.bmm(inputs.view(len(b), -1, group.lora_rank), b).flatten(0, 1)
             columns.index_copy_(0, group.rows, products.to(delta.dtype))
     return delta
+
+
+def expand_and_activate(
+    gate_up: Product,
+    a_output: Tensor,
+    adapters: PagedAdapters,
+    tiles: LoraTiles,
+    entry: int,
+    activation: Activation,
+) -> Activations:
+    delta = lora_expand(a_output, adapters, tiles, entry, (gate_up.base.shape[-1] // 2,) * 2)
+    return activate_and_multiply(gate_up._replace(delta=delta), activation)
 
 
 def adapter_rows(

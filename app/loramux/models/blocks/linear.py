@@ -1,5 +1,7 @@
 """A linear layer with its adapters. LoRA runs beside the base product, whatever its format."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from loramux.models.formats.weight import Weight
 from loramux.models.layout import Projection, length
 from loramux.models.parallel import TensorParallel
 from loramux_kernels.interface import Kernels
-from loramux_kernels.operands import Activations, Product
+from loramux_kernels.operands import Activation, Activations, Product
 
 
 class Adaptable:
@@ -26,28 +28,35 @@ class Adaptable:
 
     def start_delta(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
         """Launch B @ A @ x. The result may be read only after `finish`."""
-        if self._stream is None:
-            return self._delta(x, adapters)
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            return self._delta(x, adapters)
+        paged, tiles, entry = adapters.paged, adapters.tiles, self.projection.entry
+        with self._beside():
+            a_output = self._shrink(x, adapters)
+            return self._kernels.lora_expand(a_output, paged, tiles, entry, self._lora_widths)
 
     def finish(self, product: Product, delta: Tensor) -> Product:
         """Join the two branches. The next kernel adds them as it reads."""
-        if self._stream is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)
+        self._wait()
         if self.projection.shards_lora and self.projection.split is Split.ROW:
             base = self._kernels.finish_product(product)
             base[:, self.projection.lora_outputs[0]] += delta
             return Product(base)
         return product._replace(delta=delta)
 
-    def _delta(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+    def _beside(self) -> AbstractContextManager[object]:
+        """What is launched in it runs beside the base product, until `_wait`."""
+        if self._stream is None:
+            return nullcontext()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        return torch.cuda.stream(self._stream)
+
+    def _wait(self) -> None:
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _shrink(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
         paged, tiles, entry = adapters.paged, adapters.tiles, self.projection.entry
         a_output = self._kernels.lora_shrink(x, paged, tiles, entry, len(self._lora_widths))
-        if self.projection.shards_lora:
-            a_output = self._join_shards(a_output.sum(0))[None]
-        return self._kernels.lora_expand(a_output, paged, tiles, entry, self._lora_widths)
+        return self._join_shards(a_output.sum(0))[None] if self.projection.shards_lora else a_output
 
     def _join_shards(self, a_output: Tensor) -> Tensor:
         """Complete A @ x, [rows, slices, ranks], from the part that each shard computed."""
@@ -99,6 +108,20 @@ class Linear(Adaptable):
         if adapters.has_vectors:
             product = product._replace(delta=self._join_vectors(product, adapters))
         return product._replace(bias=self._bias)
+
+    def gated(
+        self, x: Activations, adapters: AdapterBatch | None, activation: Activation
+    ) -> Activations:
+        """activation(gate) * up, where those are its two slices."""
+        kernels = self._kernels
+        if adapters is None or adapters.has_vectors or len(x.values) < kernels.GATED_EXPAND_ROWS:
+            return kernels.activate_and_multiply(self(x, adapters), activation)
+        with self._beside():
+            a_output = self._shrink(x.values, adapters)
+        product = self.weight.multiply(x)._replace(bias=self._bias)
+        self._wait()
+        paged, tiles, entry = adapters.paged, adapters.tiles, self.projection.entry
+        return kernels.expand_and_activate(product, a_output, paged, tiles, entry, activation)
 
     def _join_vectors(self, product: Product, adapters: AdapterBatch) -> Tensor:
         """The delta with what gains and biases add. For a row without them it is unchanged."""

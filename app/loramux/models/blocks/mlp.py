@@ -11,12 +11,11 @@ class Mlp:
     is_divided = True
 
     def __init__(self, parts: Parts, layer: int, spec: MlpSpec) -> None:
-        self._kernels, self._activation = parts.kernels, spec.activation
+        self._activation = spec.activation
         self._gate_up = Linear(parts, parts.layout.layers[layer]["gate_up"])
         self._down = Linear(parts, parts.layout.layers[layer]["down"])
         self.takes_fp8 = self._gate_up.weight.takes_fp8
 
     def __call__(self, x: Activations, batch: Batch) -> Product:
-        gate_up = self._gate_up(x, batch.adapters)
-        gated = self._kernels.activate_and_multiply(gate_up, self._activation)
+        gated = self._gate_up.gated(x, batch.adapters, self._activation)
         return self._down(gated, batch.adapters)

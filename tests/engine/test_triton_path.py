@@ -45,6 +45,22 @@ def test_interpreted_kernels_match_peft(case, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("base", ["gemma2", "olmo3"])
+def test_the_gated_expand_of_large_steps_matches_peft(base, monkeypatch):
+    launches, launch = [], gpu.expand_and_activate
+    monkeypatch.setattr(gpu, "expand_and_activate", lambda *a: launches.append(1) or launch(*a))
+    monkeypatch.setattr(gpu, "GATED_EXPAND_ROWS", 1)
+    monkeypatch.setattr("loramux.engine.worker.shard.select_kernels", lambda *_: gpu)
+    (entry,) = cached_family_zoo(base)
+    prompt = entry.prompts[0]
+    with small_llm(entry.base, adapters={"tuned": entry.adapter}) as llm:
+        (result,) = llm.generate(prompt.token_ids, GREEDY, "tuned")
+    assert launches
+    assert_same(result, prompt.reference)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_samples_of_one_prompt_read_it_together_and_answer_as_alone(monkeypatch):
     base, prompt = cached_zoo().base("llama"), [10 + i * 7 % 290 for i in range(280)]
     prompts = [[*prompt, 11 + i] for i in range(5)] + [prompt[:40]]

@@ -4,8 +4,6 @@ It has to follow the base product, where a plain expand runs beside it. So it is
 whose products leave the GPU no room for another kernel anyway.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -33,16 +31,9 @@ from loramux_kernels.operands import Activation, Activations, Product
 from loramux_kernels.paging import PagedAdapters
 from loramux_kernels.tiles import LoraTiles
 
-GATED_EXPAND_ROWS = 1025
-
-
-class _Tuning(NamedTuple):
-    columns: int
-    num_warps: int
-    num_stages: int
-
-
-_TUNING = _Tuning(64, 4, 3)
+# On an H100 it saves an 8B Llama 3% of a step at 512 rows and 4 to 7% at 2,048. At 256 it costs 1%.
+GATED_EXPAND_ROWS = 385
+_BLOCK_COLUMNS, _NUM_STAGES = 64, 3  # with 128 columns, an FP8 product's scales fill the registers
 
 
 @triton.jit
@@ -154,9 +145,8 @@ def expand_and_activate(
         WIDTH=out.shape[1],
         E=shapes,
         BLOCK_ROWS=tiles.expand.max_rows,
-        BLOCK_COLUMNS=min(_TUNING.columns, shapes.line),
-        NUM_STAGES=_TUNING.num_stages,
-        num_warps=_TUNING.num_warps,
+        BLOCK_COLUMNS=min(_BLOCK_COLUMNS, shapes.line),
+        NUM_STAGES=_NUM_STAGES,
         num_stages=1,
     )
     return Activations(out)

@@ -72,15 +72,17 @@ def measure(written: grammar.Grammar, compiler: GrammarCompiler) -> Cost:
             stall_s, ticked_at = max(stall_s, time.perf_counter() - ticked_at), time.perf_counter()
     except RequestError:
         return Cost(False, time.perf_counter() - started_at)
-    return Cost(True, time.perf_counter() - started_at, stall_s, time_slowest_mask(constraint))
+    return Cost(
+        True, time.perf_counter() - started_at, stall_s, time_slowest_mask(compiler, constraint)
+    )
 
 
-def time_slowest_mask(constraint: Constraint) -> float:
+def time_slowest_mask(compiler: GrammarCompiler, constraint: Constraint) -> float:
     generator, slowest_s = np.random.default_rng(0), 0.0
     with contextlib.suppress(RequestError):  # llguidance gives up on a mask that takes too long
         for _ in range(NUM_MASKS):
             started_at = time.perf_counter()
-            mask = constraint.mask()
+            (mask,) = compiler.find_masks({0: (constraint, ())})[0]
             slowest_s = max(slowest_s, time.perf_counter() - started_at)
             allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
             if constraint.ends(int(generator.choice(allowed))):

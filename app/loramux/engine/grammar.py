@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -63,9 +63,7 @@ class Constraint:
         matcher = self.compiled.matcher
         masks = [self._with_stops(first, matcher)]
         for token_id in drafts:
-            word, bit = divmod(token_id, 32)
-            is_allowed = word < len(masks[-1]) and int(masks[-1][word]) >> bit & 1
-            if not is_allowed or token_id in self._stop_token_ids:
+            if not _allows(masks[-1], token_id) or token_id in self._stop_token_ids:
                 break
             if len(masks) == 1:  # since llguidance cannot roll every grammar back
                 matcher = matcher.deep_copy()
@@ -83,12 +81,15 @@ class Constraint:
         return stops or matcher.is_stopped()
 
     def _with_stops(self, mask: Mask, matcher: llguidance.LLMatcher) -> Mask:
-        may_end = matcher.is_accepting() or matcher.is_error()
         # With `ignore_eos` the text goes on for as long as it can.
-        if ignored := self.compiled.end_token_ids - self._stop_token_ids:
-            mask = _set_bits(mask, ignored, False)
-            mask = mask if mask.any() else _set_bits(mask, ignored, True)
-        return _set_bits(mask, self._stop_token_ids, may_end)
+        ignored = [token_id for token_id in self._ignored if _allows(mask, token_id)]
+        if ignored and not _set_bits(mask, ignored, False).any():
+            _set_bits(mask, ignored, True)
+        return _set_bits(mask, self._stop_token_ids, matcher.is_accepting() or matcher.is_error())
+
+    @cached_property
+    def _ignored(self) -> frozenset[int]:
+        return self.compiled.end_token_ids - self._stop_token_ids
 
 
 class GrammarCompiler:
@@ -179,14 +180,17 @@ class GrammarCompiler:
         return str(loaded.backend_tokenizer.to_str())
 
 
-def _set_bits(mask: Mask, token_ids: frozenset[int], allowed: bool) -> Mask:
-    """In place, unless the mask has to grow."""
-    if (num_missing := max(token_ids, default=0) // 32 + 1 - len(mask)) > 0:
-        mask = np.pad(mask, (0, num_missing))
-    bits = mask.data.cast("B")
+def _allows(mask: Mask, token_id: int) -> bool:
+    return token_id < 32 * len(mask) and bool(mask.item(token_id >> 5) >> (token_id & 31) & 1)
+
+
+def _set_bits(mask: Mask, token_ids: Iterable[int], allowed: bool) -> Mask:
+    """In place, unless the mask has to grow. Most calls find nothing to change."""
     for token_id in token_ids:
-        index, bit = divmod(token_id, 8)
-        bits[index] = bits[index] & ~(1 << bit) | allowed << bit
+        if _allows(mask, token_id) != allowed:
+            if (num_missing := token_id // 32 + 1 - len(mask)) > 0:
+                mask = np.pad(mask, (0, num_missing))
+            mask.view(np.uint8)[token_id // 8] ^= 1 << token_id % 8
     return mask
 
 

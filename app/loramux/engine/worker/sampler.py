@@ -91,7 +91,8 @@ class Sampler:
     ) -> Draw:
         """Choose the token at `positions` for each of `batch_slots`, and append it there.
 
-        `masks` are grammars', by row. Penalties see each draft before a position, in its place.
+        `masks` are grammars', by row, in order. Penalties see each draft before a position, in its
+        place.
         """
         raw_logits, is_held = logits, positions < self._first_free_position[batch_slots]
         is_biased, is_penalised = self._is_biased[batch_slots], self._is_penalised[batch_slots]
@@ -189,11 +190,17 @@ class Sampler:
     def _apply_masks(self, logits: Tensor, masks: Mapping[int, Ints]) -> None:
         if not masks:
             return
-        words = np.zeros((len(masks), -(-logits.shape[1] // 32)), np.int32)
-        for mask_row, mask in zip(words, masks.values(), strict=True):
-            mask_row[: len(mask)] = mask[: len(mask_row)]
-        allowed = logits.new_full((len(logits), words.shape[1]), -1, dtype=torch.int32)
-        allowed[to_device(np.array(list(masks)), self._device)] = to_device(words, self._device)
+        # A full batch has megabytes of them, so they are gathered where the device can read them.
+        shape = len(masks), -(-logits.shape[1] // 32)
+        words = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
+        for mask_row, mask in zip(words.numpy(), masks.values(), strict=True):
+            mask_row[: len(mask)] = mask[: shape[1]]
+            if len(mask) < shape[1]:
+                mask_row[len(mask) :] = 0
+        allowed = words.to(self._device, non_blocking=True)
+        if len(masks) < len(logits):
+            rows = to_device(np.array(list(masks)), self._device)
+            allowed = allowed.new_full((len(logits), shape[1]), -1).index_copy_(0, rows, allowed)
         is_banned = allowed.view(torch.uint8)[..., None] & self._each_bit == 0
         logits.masked_fill_(is_banned.flatten(1)[:, : logits.shape[1]], -torch.inf)
 

@@ -17,8 +17,8 @@ from benchmarks import fixtures
 from loramux.bench.load_generator import run_load
 from loramux.bench.traffic import make_traffic
 
-NUM_PUSHES, PAUSE_S = 4, 1.5
-FIRST_SEAT_S = 3.0
+NUM_PUSHES, PAUSE_S = 4, 1.0
+FIRST_SEAT_S = 6.5
 """R fills every seat until its shortest rollouts have ended."""
 
 

@@ -10,6 +10,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, NamedTuple, Self
 
 import xxhash
@@ -78,11 +79,16 @@ class VersionHasher:
     def watch(self, name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Pass on the blocks of one file."""
         sha256, xxh3, num_bytes = hashlib.sha256(), xxhash.xxh3_64(), 0
-        for block in blocks:
-            sha256.update(block)
-            xxh3.update(block)
-            num_bytes += len(block)
-            yield block
+        # SHA-256 takes longer than reading and writing a block together, so it runs beside them.
+        with ThreadPoolExecutor(1, "loramux-hash") as beside:
+            hashing: list[Future[None]] = []
+            for block in blocks:
+                hashing.append(beside.submit(sha256.update, block))
+                xxh3.update(block)
+                num_bytes += len(block)
+                yield block
+                if len(hashing) > 1:
+                    hashing.pop(0).result()
         self._sha256[name] = sha256.hexdigest()
         self._files[name] = FileChecksum(num_bytes, xxh3.hexdigest())
 

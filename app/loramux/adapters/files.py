@@ -50,7 +50,7 @@ ADAPTER_FILES = (*CONFIG_AND_WEIGHTS, *SENTENCE_FILES[1:], *TOKENIZER_FILES)
 MEND = "Mend it, or save the adapter again"
 
 # Large, since each block must win the GIL back, yet small enough to stay in the CPU's cache.
-_BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 4 * 2**20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -142,7 +142,7 @@ def list_stored_files(storage: Storage, folder: str) -> dict[str, FileInfo]:
 
 
 def read_blocks(file: IO[bytes]) -> Iterator[bytes]:
-    while block := file.read(_BLOCK_BYTES):
+    while block := file.read(BLOCK_BYTES):
         yield block
 
 

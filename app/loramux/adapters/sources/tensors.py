@@ -1,15 +1,15 @@
 """An adapter that a trainer hands over in memory, written out as PEFT would save it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import orjson
 from numpy.typing import NDArray
 
-from loramux.adapters.files import CONFIG, SAFETENSORS, refusal
+from loramux.adapters.files import BLOCK_BYTES, CONFIG, SAFETENSORS, refusal
 from loramux.adapters.sources.source import Files
 
 
@@ -36,7 +36,7 @@ class TensorSource:
             cause = f"the state dict is not a mapping of names to whole, dense tensors ({error})"
             raise refusal(self.label, cause, "Pass peft.get_peft_model_state_dict(model)") from None
         yield CONFIG, [config.encode()]
-        yield SAFETENSORS, chain([header], (each.tobytes() for each in contents))
+        yield SAFETENSORS, chain([header], _join_into_blocks(contents))
 
     def _lay_out(self) -> tuple[bytes, list[NDArray[Any]]]:
         """The file that `safetensors.torch.save` gives, without its two further copies.
@@ -53,7 +53,7 @@ class TensorSource:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         contents, end, order = [], 0, list(names)
         for _, key in sorted((order.index(t.dtype), key) for key, t in self.state_dict.items()):
-            tensor = self.state_dict[key].detach().to("cpu", copy=True)
+            tensor = self.state_dict[key].detach().cpu().contiguous()
             contents.append((tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).numpy())
             start, end = end, end + tensor.nbytes
             dtype, shape = names[tensor.dtype], list(tensor.shape)
@@ -61,3 +61,9 @@ class TensorSource:
         header = orjson.dumps(entries)
         header += b" " * (-len(header) % 8)
         return len(header).to_bytes(8, "little") + header, contents
+
+
+def _join_into_blocks(arrays: list[NDArray[Any]]) -> Iterator[bytes]:
+    starts = accumulate((each.nbytes for each in arrays), initial=0)
+    for _, run in groupby(zip(starts, arrays, strict=False), lambda pair: pair[0] // BLOCK_BYTES):
+        yield b"".join(array.data for _, array in run)

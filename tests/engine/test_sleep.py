@@ -35,6 +35,18 @@ def test_every_adapter_answers_as_before(num_shards, shards_in_threads):
         assert_matches_peft(llm, entries)
 
 
+def test_tables_that_changed_since_the_last_sleep_come_back_as_they_are_now():
+    entries = cached_zoo().matching("llama")[:1]
+    with small_llm(entries[0].base) as llm:
+        table = llm._engine.shards.local.runner._batch_slots.token_ids
+        for prompt in ([5, 6, 7], [8, 9, 10]):
+            llm.generate(prompt, GREEDY)
+            llm.sleep(0)
+            assert not table.untyped_storage().nbytes()
+            llm.wake_up()
+            assert table[0, :3].tolist() == prompt
+
+
 def test_it_stays_asleep_while_someone_else_has_its_memory(monkeypatch):
     def take(memory, take=Memory.take):
         take(memory)

@@ -6,6 +6,7 @@ sound. The addresses change, which means that CUDA graphs must be recorded anew.
 
 import gc
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,17 +16,23 @@ _PIECE_BYTES = 2**26  # torch rounds each pinned allocation up to a power of two
 
 
 class Memory:
-    """All that `owner` holds on `device`. With `keeps_contents`, a copy waits in host memory."""
+    """All that `owner` holds on `device`. Unless its `contents` are lost, they wait on the host."""
 
-    def __init__(self, owner: object, device: torch.device, keeps_contents: bool) -> None:
-        storages = (each.untyped_storage() for each in _find_tensors(owner, set()))
-        owned = {s.data_ptr(): s for s in storages if s.device == device and s.resizable()}
-        self._sizes = [(storage, storage.nbytes()) for storage in owned.values()]
-        self._keeps_contents = keeps_contents
+    def __init__(
+        self,
+        owner: object,
+        device: torch.device,
+        contents: Literal["lost", "constant", "changing"],
+        apart_from: object = (),
+    ) -> None:
+        owned, others = _find_storages(owner, device), _find_storages(apart_from, device)
+        self._sizes = [(s, s.nbytes()) for address, s in owned.items() if address not in others]
+        self._contents = contents
         self._copies: list[Tensor] = []
 
     def give_back(self) -> None:
-        if self._keeps_contents and not self._copies:  # kept for the next time, as none changes
+        if self._contents != "lost" and not self._copies:
+            self._sizes = [each for each in self._sizes if each[0].resizable()]  # numpy's are not
             # From a GPU, such a copy lands in pinned memory, and so returns at the bus's speed.
             self._copies = [each.to("cpu", copy=True, non_blocking=True) for each in self._pieces()]
         for storage, _ in self._sizes:
@@ -36,11 +43,18 @@ class Memory:
             storage.resize_(size)
         for copy, piece in zip(self._copies, self._pieces(), strict=False):
             piece.copy_(copy, non_blocking=True)
+        if self._contents == "changing":
+            self._copies = []
 
     def _pieces(self) -> Iterator[Tensor]:
         for storage, _ in self._sizes:
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             yield from whole.split(_PIECE_BYTES)
+
+
+def _find_storages(owner: object, device: torch.device) -> dict[int, torch.UntypedStorage]:
+    storages = (each.untyped_storage() for each in _find_tensors(owner, set()))
+    return {s.data_ptr(): s for s in storages if s.device == device and s.resizable()}
 
 
 def _find_tensors(owner: object, seen: set[int]) -> Iterator[Tensor]:

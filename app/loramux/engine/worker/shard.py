@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from subprocess import CalledProcessError
 from typing import Protocol, TypeVar
 
@@ -92,6 +93,8 @@ class Shard:
         check_groups(parts.checkpoint, parallel.size)
         # Started now, so that it is ready when the model is.
         self.fork_server = ForkServer(_ADAPTER_READERS) if device.type == "cuda" else None
+        # cuBLAS takes its workspace now, or it would lie among the weights and hold their memory.
+        torch.mm(*torch.ones(2, 16, 16, device=device))
         model = Decoder(parts)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
 
@@ -128,9 +131,12 @@ class Shard:
         self.runner = (RowByRowRunner if needs_single_rows else Runner)(
             model, batch_slots, adapters, buffer, sampler, verifier, readers, graphs
         )
+        # The tables go too. They lie in gaps that loading the weights left, and torch gives the
+        # device back only whole segments, which may be a GB each.
+        tables = Memory(self.runner, device, "changing", apart_from=[model, self.pool])
         self._memory = {
-            WEIGHTS: Memory(model, device, keeps_contents=True),
-            POOL: Memory(self.pool, device, keeps_contents=False),
+            WEIGHTS: [Memory(model, device, "constant")],
+            POOL: [Memory(self.pool, device, "lost"), tables],
         }
         pack = _choose_packer(settings, description, parts, self.fork_server)
         gains = DoraGains(parts)
@@ -162,8 +168,8 @@ class Shard:
             torch.cuda.synchronize()
         if self.runner.graphs:
             self.runner.graphs.forget()
-        for part in parts:
-            self._memory[part].give_back()
+        for memory in chain.from_iterable(self._memory[part] for part in parts):
+            memory.give_back()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -172,8 +178,8 @@ class Shard:
         """On every shard, or on none. Then it returns why not."""
         failure = None
         try:
-            for part in parts:
-                self._memory[part].take()
+            for memory in chain.from_iterable(self._memory[part] for part in parts):
+                memory.take()
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # DoRA's gains read the weights on another stream
             if is_whole and self.runner.graphs:

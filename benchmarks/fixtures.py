@@ -54,6 +54,8 @@ QWEN3_30B_A3B = LLAMA_8B | {
     "norm_topk_prob": True,
     "vocab_size": 151936,
 }
+# Random weights repeat themselves, so n-gram drafts would flatter us.
+SETTINGS: dict[str, Any] = {"random_weights": True, "prefix_cache": False, "speculation": "off"}
 _DELTA_SIZE = 0.3  # of a projection's output: enough to change most greedy tokens
 
 

@@ -39,7 +39,7 @@ class Subject:
     """An `LLM` as the benchmarks drive it."""
 
     def __init__(self, model: Path, **settings: Any) -> None:
-        self.llm = LLM(model, **{"random_weights": True, "prefix_cache": False, **settings})
+        self.llm = LLM(model, **fixtures.SETTINGS | settings)
         self.engine = self.llm._engine
         gc.freeze()  # as a server's replica does, and vLLM
 

@@ -70,10 +70,8 @@ def main(report: Report) -> None:
     fixtures.write_tokenizer(model)
     chats.write_template(model)
     folders = fixtures.llama_adapters(range(64))
-    settings = {
+    settings = fixtures.SETTINGS | {
         "model": str(model),
-        "random_weights": True,
-        "prefix_cache": False,
         "adapter_dirs": [str(next(iter(folders.values())).parent)],
         "ingress_replicas": 2,
     }

@@ -162,7 +162,7 @@ def measure_ours(report: Report) -> None:
         fixtures.write_model("llama-8b", fixtures.LLAMA_8B),
         fixtures.llama_adapters(range(64)),
     )
-    settings = {"random_weights": True, "prefix_cache": False, "speculation": "auto"}
+    settings = fixtures.SETTINGS | {"speculation": "auto"}
     with LLM(model, adapters=folders, **settings) as llm:
         measure_speed(report, llm, workload("uniform:64"))
 

@@ -233,4 +233,4 @@ def test_default_heads_must_be_heads_and_be_used(folders):
     with pytest.raises(SettingsError, match="medusa has no medusa_lm_head"):
         speculating(base, medusa=folders["lora"])
     with pytest.raises(SettingsError, match="no effect while speculation is off"):
-        small_llm(base, medusa=folders["first"])
+        small_llm(base, medusa=folders["first"], speculation="off")

@@ -71,7 +71,7 @@ def test_shards_in_their_own_processes_sample_what_one_shard_does():
 
 
 def test_a_plain_step_takes_one_broadcast(shards_in_threads, monkeypatch):
-    with small_llm(cached_zoo().base("llama"), tensor_parallel=2) as llm:
+    with small_llm(cached_zoo().base("llama"), tensor_parallel=2, speculation="off") as llm:
         sent, send = [], Channel.send
         monkeypatch.setattr(Channel, "send", lambda *call: (sent.append(call), send(*call)))
         llm.generate([PROMPT] * 3, GREEDY)

@@ -35,6 +35,11 @@ def start(**settings: bool) -> Subject:
     return subject
 
 
+def plain_rate(report: Report, subject: Subject) -> None:
+    jobs = workload("uniform:64")
+    report["W, 64 adapters"] = tokens_per_s(jobs, timed(subject, jobs)[0])
+
+
 def classify(report: Report, subject: Subject) -> None:
     jobs, names = draw_jobs("C", NUM_ADAPTERS), list(subject.llm.adapters)
     num_tokens = sum(len(job.prompt) for job in jobs)
@@ -116,11 +121,11 @@ def deterministic(report: Report, subject: Subject) -> None:
 
 
 def main(report: Report, cases: list[str]) -> None:
-    if plain := [case for case in (classify, sleep) if case.__name__ in cases]:
-        subject = start()
-        for case in plain:
+    subject = start()
+    for name, case in {"deterministic": plain_rate, "classify": classify, "sleep": sleep}.items():
+        if name in cases:
             case(report, subject)
-        subject.close()
+    subject.close()
     if "deterministic" in cases:
         deterministic(report, start(deterministic=True, prefix_cache=True))
 

@@ -15,6 +15,8 @@ def main():
     parser.add_argument("--device", default="cpu", help="cuda:0 makes the replicas share a GPU")
     parser.add_argument("--tensor-parallel", type=int, default=1)
     parser.add_argument("--production", action="store_true", help="serve through HAProxy")
+    parser.add_argument("--deterministic", action="store_true", help="serve with that setting")
+    parser.add_argument("--s3", action="store_true", help="keep state_dir on S3, on loopback")
     parser.add_argument("--json", type=Path, help="where to write the report")
     parser.add_argument("--logs", type=Path, help="a folder in which to keep Ray's logs")
     options = vars(parser.parse_args())

@@ -30,10 +30,10 @@ def check_pages(cluster, tally):
     _await_zeros(count_held, 30, tally)
 
 
-def check_store(state_dir, tally):
+def check_store(find_state_dir, tally):
     def count_files():
-        folders = ("names", "versions")
-        return {f"stored_{name}": len(list((state_dir / name).iterdir())) for name in folders}
+        state_dir, folders = find_state_dir(), ("names", "versions")
+        return {f"stored_{name}": len(list(state_dir.glob(f"{name}/*"))) for name in folders}
 
     _await_zeros(count_files, 100, tally)
 

@@ -16,6 +16,7 @@ from tests.operations.shop import read_log
 from tests.serve.cluster import Cluster
 from tests.soak import leftovers
 from tests.soak.base import build_quantized_base
+from tests.soak.bucket import Bucket
 from tests.soak.catalogue import ADMIN, ADMIN_KEY, Catalogue
 from tests.soak.changes import Changes
 from tests.soak.checker import Checker
@@ -62,9 +63,10 @@ MUST_HAPPEN_IN_MINUTES = (
 class Soak:
     """The seed fixes what is drawn, and timing decides who draws what."""
 
-    def __init__(self, seconds, seed, device, tensor_parallel, production):
+    def __init__(self, seconds, seed, device, tensor_parallel, production, deterministic, s3):
         self._seconds, self._seed, self._device = seconds, seed, device
         self._tensor_parallel, self._production = tensor_parallel, production
+        self._deterministic, self._on_s3 = deterministic, s3
         self._tally, self._ledger = Tally(), Ledger()
 
     def run(self, logs=None):
@@ -75,7 +77,7 @@ class Soak:
                 asyncio.run(self._mistreat())
                 leftovers.check_pages(self._cluster, self._tally)
                 if self._seconds >= SHORTEST_WITH_COLLECTION_S:
-                    leftovers.check_store(self._disk.seen_by(self._cluster.server), self._tally)
+                    leftovers.check_store(self._find_state, self._tally)
             except KeyboardInterrupt:
                 self._tally.fail("coverage", "The soak was interrupted")
             except Exception:
@@ -92,7 +94,8 @@ class Soak:
         self._catalogue = Catalogue(cluster.home / "adapters", self._ledger)
         cluster.http.headers["authorization"] = f"Bearer {ADMIN_KEY}"
         # Old versions pile up for as long as the router keeps being killed.
-        self._disk = choose_disk(cluster.home / "state", size_mib=96 + int(self._seconds / 2))
+        folder, size_mib = cluster.home / "state", 96 + int(self._seconds / 2)
+        self._disk = Bucket(folder, cluster.env) if self._on_s3 else choose_disk(folder, size_mib)
         if self._device != "cpu":
             _show_gpus(cluster.env)
         if self._production:
@@ -107,6 +110,7 @@ class Soak:
             state_dir=str(self._disk.folder),
             device=self._device,
             tensor_parallel=num_shards,
+            deterministic=self._deterministic,
             pool_bytes=POOL_BYTES // num_shards,
             host_cache_bytes=HOST_CACHE_BYTES // num_shards,
             otlp_endpoint=self._collector_url if HAS_OTLP else None,
@@ -114,7 +118,9 @@ class Soak:
         )
         cluster.wait_for_replicas(NUM_REPLICAS)
         # A request may have to wait for a restart, which on a busy machine is slow.
-        self._tally.figures["hung_after_s"] = max(60, round(3 * (time.monotonic() - started_at)))
+        limit_s = max(60, round(3 * (time.monotonic() - started_at)))
+        is_row_by_row = self._deterministic and self._device == "cpu"  # a third of the speed
+        self._tally.figures["hung_after_s"] = limit_s * (3 if is_row_by_row else 1)
         self._catalogue.register(cluster.http)
 
     async def _mistreat(self):
@@ -164,7 +170,10 @@ class Soak:
         return self._cluster.http.get("/v1/usage?group_by=tenant,adapter").json()["data"]
 
     def _read_request_log(self):
-        return read_log(self._disk.seen_by(self._cluster.server), "requests")
+        return read_log(self._find_state(), "requests")
+
+    def _find_state(self):
+        return self._disk.seen_by(self._cluster.server)
 
     def _count_spans(self, spans):
         self._tally.counts["spans"] += len(spans)

@@ -112,6 +112,7 @@ class Replica:
 class Server:
     def __init__(self, model, state_dir, start_engine=Engine.start, garbage_age_s=60, **settings):
         defaults = {"served_name": "base", "device": "cpu", "pool_bytes": "16MiB"}
+        defaults["speculation"] = "off"  # tests count on one token a step
         self.settings = Settings.parse(
             {"model": model, "state_dir": state_dir, **defaults, **settings}
         )

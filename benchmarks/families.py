@@ -71,7 +71,7 @@ FOR_VLLM: dict[str, dict[str, Any]] = {
         "language_model_only": True,
         "gdn_prefill_backend": "triton",
     },
-    "gemma3-12b": {"kv_cache_memory_bytes": 40 * 2**30},
+    "gemma3-12b": {"kv_cache_memory_bytes": 38 * 2**30},
     "gpt-oss-20b": {
         "kv_cache_memory_bytes": 12 * 2**30,
         "lora_target_modules": list(fixtures.PROJECTIONS[:4]),

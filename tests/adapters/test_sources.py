@@ -124,6 +124,13 @@ def test_tensors_become_the_file_that_safetensors_writes():
     assert b"".join(files[edits.WEIGHTS]) == save(copies, metadata={"format": "pt"})
 
 
+def test_large_tensors_cross_blocks_whole_and_the_trainer_can_still_resize_them():
+    tensors = {f"key{i}": torch.randn(size) for i, size in enumerate([3, 2**20 + 5, 2**19, 2**20])}
+    files = dict(TensorSource({}, tensors).read_files())
+    assert b"".join(files[edits.WEIGHTS]) == save(tensors, metadata={"format": "pt"})
+    assert all(tensor.untyped_storage().resizable() for tensor in tensors.values())
+
+
 @pytest.mark.parametrize(
     ("tensor", "cause"),
     [

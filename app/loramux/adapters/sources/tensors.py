@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, groupby
 from typing import Any
 
+import numpy as np
 import orjson
 from numpy.typing import NDArray
 
@@ -54,7 +55,8 @@ class TensorSource:
         contents, end, order = [], 0, list(names)
         for _, key in sorted((order.index(t.dtype), key) for key, t in self.state_dict.items()):
             tensor = self.state_dict[key].detach().cpu().contiguous()
-            contents.append((tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).numpy())
+            bits = tensor.view(torch.int16) if tensor.itemsize == 2 else tensor
+            contents.append(np.from_dlpack(bits))  # `numpy()` would stop FSDP resizing the storage
             start, end = end, end + tensor.nbytes
             dtype, shape = names[tensor.dtype], list(tensor.shape)
             entries[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}

@@ -85,6 +85,7 @@ def launch_all(dtype, layouts):
     tall, sums = LoraTiles(*[tiles(gpu.lora_tile_rows(2048))] * 2, 1024), torch.empty(2, 8, 2, 1024)
     for terms in ((), (None, gate_up[0], torch.empty(8), torch.empty(2 * 14336))):
         gpu.expand_and_activate(Product(gate_up, *terms), sums, adapters, tall, 0, SILU)
+    gpu.expand_and_activate(Product(floats(8, 8, 2048)), sums, adapters, tall, 0, SILU)
     gpu.finish_product(Product(floats(8, 4, 4096)))
     rounded = gpu.quantize_rows(x)
 

@@ -106,18 +106,19 @@ def test_a_gated_expand_activates_the_product_with_each_rows_delta(kernels, dtyp
 
 
 @each_dtype
-def test_a_gated_expand_of_tall_tiles_and_whole_lines(dtype):
+def test_a_gated_expand_of_tall_tiles_whole_lines_and_a_split_product(dtype):
     mix = [(3, (0, 0)), (1100 if DEVICE.type == "cuda" else 20, (16, 8)), (2, (48, 3))]
-    run_gated(gpu, mix, dtype, 1400, num_programs=2, line=256, lines_per_page=7)
+    run_gated(gpu, mix, dtype, 1400, num_splits=2, num_programs=2, line=256, lines_per_page=7)
 
 
-def run_gated(kernels, mix, dtype, width, num_programs=None, **paging):
+def run_gated(kernels, mix, dtype, width, num_splits=1, num_programs=None, **paging):
     widths, counts = (width, width), [rows for rows, _ in mix]
     adapters = [random_factors(ranks[:2], dtype, widths=widths) for _, ranks in mix]
     paged = page_adapters(adapters[1:], ENTRY + 4, dtype, **paging)
     row_slots = [slot for slot, rows in enumerate(counts) for _ in range(rows)]
     tiles = lora_work(kernels, row_slots, [max(ranks) for _, ranks in mix], num_programs)
-    x, base = (randn(len(row_slots), size, dtype=dtype) for size in (INPUTS, 2 * width))
+    x = randn(len(row_slots), INPUTS, dtype=dtype)
+    base = randn(len(x), num_splits, 2 * width, dtype=dtype)
     bias, row_scales, column_scales = randn(2 * width, dtype=dtype), randn(len(x)), randn(2 * width)
     product = Product(base, None, bias, row_scales / FP8_HEADROOM, column_scales)
 
@@ -126,7 +127,8 @@ def run_gated(kernels, mix, dtype, width, num_programs=None, **paging):
 
     segments = zip(x.split(counts), adapters, strict=True)
     delta = torch.cat([expected_delta(*segment, widths) for segment in segments])
-    gate, up = (base * row_scales[:, None] * column_scales + bias + delta).chunk(2, dim=1)
+    scaled = base.double().sum(1) * row_scales[:, None] * column_scales
+    gate, up = (scaled + bias + delta).chunk(2, dim=1)
     assert_close(gated.values, torch.nn.functional.silu(gate) * up)
 
 

@@ -146,7 +146,7 @@ def expand_and_activate(
         E=shapes,
         BLOCK_ROWS=tiles.expand.max_rows,
         BLOCK_COLUMNS=min(_BLOCK_COLUMNS, shapes.line),
-        NUM_STAGES=_NUM_STAGES,
+        NUM_STAGES=_NUM_STAGES if count_splits(gate_up) == 1 else 1,  # or shared memory runs out
         num_stages=1,
     )
     return Activations(out)

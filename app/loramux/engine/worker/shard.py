@@ -93,7 +93,7 @@ class Shard:
         check_groups(parts.checkpoint, parallel.size)
         # Started now, so that it is ready when the model is.
         self.fork_server = ForkServer(_ADAPTER_READERS) if device.type == "cuda" else None
-        # cuBLAS takes its workspace now, or it would lie among the weights and hold their memory.
+        # cuBLAS takes its workspace now, or it might lie among the weights and hold their memory.
         torch.mm(*torch.ones(2, 16, 16, device=device))
         model = Decoder(parts)
         logger.info("Loaded %s in %.1f s", settings.model, time.monotonic() - started_s)
@@ -131,8 +131,8 @@ class Shard:
         self.runner = (RowByRowRunner if needs_single_rows else Runner)(
             model, batch_slots, adapters, buffer, sampler, verifier, readers, graphs
         )
-        # The tables go too. They lie in gaps that loading the weights left, and torch gives the
-        # device back only whole segments, which may be a GB each.
+        # The tables go too. They may lie in gaps that loading the weights left, and torch gives
+        # the device back only whole segments, which may be a GB each.
         tables = Memory(self.runner, device, "changing", apart_from=[model, self.pool])
         self._memory = {
             WEIGHTS: [Memory(model, device, "constant")],

@@ -68,6 +68,14 @@ def test_a_tool_loop_has_the_prompts_of_chat_completions(scripted, stream):
 
 
 @both_ways
+def test_integers_beyond_64_bits_are_echoed_whole(scripted, stream):
+    parameters = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 2**70}}}
+    tool = {"type": "function", "name": "count", "parameters": parameters, "strict": False}
+    response = respond(saying(scripted, "Hi"), stream, **ASK | {"tools": [tool]})
+    assert (response.output_text, response.tools[0].parameters) == ("Hi", parameters)
+
+
+@both_ways
 def test_a_broken_call_is_text_and_no_call(scripted, stream):
     response = respond(saying(scripted, BROKEN_CALL), stream, **ASK)
     assert {item.type for item in response.output} == {"message"}

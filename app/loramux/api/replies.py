@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 import orjson
+from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -30,8 +31,13 @@ def openai_error(error: LoramuxError) -> dict[str, Any]:
     return {"error": details}
 
 
+def dump_users_json(content: object) -> bytes:
+    """For what may hold a user's own numbers: orjson refuses an integer beyond 64 bits."""
+    return to_json(content, inf_nan_mode="null")
+
+
 def json_response(content: object, status: int = 200) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
+    return Response(dump_users_json(content), status, media_type="application/json")
 
 
 def error_response(error: LoramuxError, layout: ErrorLayout = openai_error) -> Response:

@@ -6,12 +6,13 @@ import uuid
 from functools import partial
 from typing import NamedTuple
 
+import orjson
 from fastapi import APIRouter, Response
 
 from loramux.api.blocks import Block, BlockStep, Json, answer_in_blocks
 from loramux.api.caller import Call, takes
 from loramux.api.openai.responses_body import ResponsesBody
-from loramux.api.replies import GeneratedResponse, openai_error
+from loramux.api.replies import GeneratedResponse, dump_users_json, openai_error
 from loramux.errors import LoramuxError
 from loramux.gateway.chat import Chat
 
@@ -65,6 +66,7 @@ class _ResponseWriter:
         self._chat, self._id = chat, uuid.uuid4().hex
         self._has_summary = bool(body.reasoning.summary or body.reasoning.generate_summary)
         self._sequence_numbers = itertools.count()
+        echoed = body.model_dump(include=_ECHOED, by_alias=True)
         self._begun: Json = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -77,7 +79,7 @@ class _ResponseWriter:
             "error": None,
             "incomplete_details": None,
             "store": False,
-            **body.model_dump(include=_ECHOED, by_alias=True),
+            **{name: orjson.Fragment(dump_users_json(value)) for name, value in echoed.items()},
         }
 
     def whole(self, blocks: list[Block]) -> Json:

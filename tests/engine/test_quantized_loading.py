@@ -47,6 +47,13 @@ def test_nf4_gives_bitsandbytes_own_codes_and_scales(shape, dtype):
     assert torch.equal(ours.dequantize(), functional.dequantize_4bit(packed, state))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [rounding.to_fp8, rounding.to_nf4])
+def test_a_gpu_rounds_as_a_cpu_does(quantize):
+    weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(quantize(weight.cuda()).dequantize().cpu(), quantize(weight).dequantize())
+
+
 def through_nf4(weight):
     functional = pytest.importorskip("bitsandbytes.functional")
     return functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4"))

@@ -94,9 +94,11 @@ def _round(
     width = weight.shape[1]
     group_size = min(group_size, width)
     codes, scales = [], []
+    # On a GPU, torch divides by a plain number through its inverse, which rounds some codes apart.
+    divisor = torch.full((), largest_value, dtype=torch.float32, device=weight.device)
     for rows in weight.split(max(ELEMENTS_AT_ONCE // width, 1)):
         groups = pad(rows.float(), (0, -width % group_size)).unflatten(1, (-1, group_size))
-        scales.append(groups.abs().amax(2) / largest_value)
+        scales.append(groups.abs().amax(2) / divisor)
         inverses = 1 / scales[-1].clamp(min=1e-37)
         codes.append(encode(groups * inverses[..., None]).flatten(1)[:, :width])
     return torch.cat(codes), torch.cat(scales)

@@ -1,7 +1,7 @@
 """Train Medusa heads for a demo adapter from its own answers, in a few minutes on a CPU.
 
     python examples/train_medusa_heads.py OUT [--adapter json]
-    loramux serve --speculation auto --adapter fast=OUT
+    loramux serve --adapter fast=OUT
 
 OUT gets the LoRA and its heads, which are version 2. Needs `pip install peft`.
 """

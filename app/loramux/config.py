@@ -138,7 +138,7 @@ class EngineSettings(BaseModel):
         "raw_logprobs", description="The model's own, or those of the distribution that was sampled"
     )
     speculation: Literal["auto", "always", "off"] = Field(
-        "off", description="Decode several tokens a step from guesses: auto does so when it pays"
+        "auto", description="Decode several tokens a step from guesses: auto does so when it pays"
     )
     max_draft_tokens: int = Field(
         7, ge=1, le=32, description="Most guessed tokens of a sequence in a step"

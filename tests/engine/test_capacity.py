@@ -22,7 +22,7 @@ def test_one_adapter_more_than_fits_with_base_traffic_chunking_and_preemption(tm
     }
     names = [None, *adapters] * 3
     prompts = [list(range(10 + n, 50 + n)) for n in range(len(names))]
-    params = GREEDY.model_copy(update={"max_tokens": 40})
+    params = GREEDY.model_copy(update={"max_tokens": 80})
     with small_llm(base) as roomy:
         roomy.load_adapters(adapters)
         expected = roomy.generate(prompts, params, names)

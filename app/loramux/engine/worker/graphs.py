@@ -97,6 +97,7 @@ class StepGraphs:
         """Recording runs nothing, so it may happen in the middle of a step."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
+            torch.cuda.current_blas_handle()  # each thread's own, which cannot be made in a capture
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:
                 self._run_in_place(shape)

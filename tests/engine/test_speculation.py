@@ -234,3 +234,10 @@ def test_default_heads_must_be_heads_and_be_used(folders):
         speculating(base, medusa=folders["lora"])
     with pytest.raises(SettingsError, match="no effect while speculation is off"):
         small_llm(base, medusa=folders["first"], speculation="off")
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_an_answer_guides_later_ones_only_where_prefixes_are_shared(prefix_cache):
+    with speculating(cached_zoo().base("llama"), prefix_cache=prefix_cache) as llm:
+        first, second = (llm.generate([PROMPT], LONG)[0] for _ in range(2))
+    assert (second.num_accepted_drafts > first.num_accepted_drafts) == prefix_cache

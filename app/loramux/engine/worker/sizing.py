@@ -11,7 +11,7 @@ import torch
 
 from loramux.adapters.weights import MAX_LORA_RANK
 from loramux.config import EngineSettings
-from loramux.engine.scheduling.drafting.policy import MAX_DRAFT_ROWS, DraftLimits
+from loramux.engine.scheduling.drafting.policy import DraftLimits
 from loramux.engine.scheduling.scheduler import SchedulerLimits
 from loramux.engine.worker.adapter_pages import MAX_ADAPTER_PAGES, count_adapter_slots
 from loramux.errors import SettingsError
@@ -88,15 +88,15 @@ def limit_scheduler(
         cache=cache,
         long_rope_threshold=spec.attention[0].rope.long_threshold,
         balanced_tokens=_count_balanced_tokens(spec),
-        # A recurrent state could not be taken back to before a rejected draft.
-        drafts=None if cache.state_pages else _limit_drafts(settings, spec, device),
+        drafts=_limit_drafts(settings, spec, cache, device),
     )
 
 
 def _limit_drafts(
-    settings: EngineSettings, spec: ModelSpec, device: torch.device
+    settings: EngineSettings, spec: ModelSpec, cache: CacheShape, device: torch.device
 ) -> DraftLimits | None:
-    if settings.speculation == "off":
+    # A recurrent state could not be taken back to before a rejected draft.
+    if settings.speculation == "off" or cache.state_pages:
         return None
     weights = Counter[bool]()
     for site in spec.sites():
@@ -105,6 +105,7 @@ def _limit_drafts(
     return DraftLimits(
         max_draft_tokens=settings.max_draft_tokens,
         always=settings.speculation == "always",
+        remembers_answers=settings.prefix_cache,  # without it, requests must share nothing
         balanced_rows=_CPU_BALANCED_ROWS if device.type == "cpu" else _GPU_BALANCED_ROWS,
         dense_weights=weights[False],
         expert_weights=weights[True],
@@ -133,7 +134,7 @@ def count_pages(settings: EngineSettings, parts: Parts) -> int:
         torch.cuda.empty_cache()
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
         pool_bytes = free_bytes - int(_GPU_HEADROOM * total_bytes)
-        pool_bytes -= _working_bytes(settings, layout, dtype)
+        pool_bytes -= _working_bytes(settings, layout, dtype, device)
         if parts.checkpoint.is_quantized:  # a large step unpacks a matrix, in a graph or outside
             gate_up = 2 * layout.spec.intermediate_size * layout.spec.hidden_size
             pool_bytes -= 2 * gate_up * dtype.itemsize // layout.parallel.size
@@ -178,7 +179,9 @@ def _host_memory_bytes() -> int:
     return min(bounds)
 
 
-def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.dtype) -> int:
+def _working_bytes(
+    settings: EngineSettings, layout: ShardLayout, dtype: torch.dtype, device: torch.device
+) -> int:
     """A generous bound on what steps and tables take besides the weights and the pool."""
     spec, max_sequences = layout.spec, count_batch_slots(settings)
     widths = 8 * spec.hidden_size + 8 * spec.intermediate_size // layout.parallel.size
@@ -189,13 +192,12 @@ def _working_bytes(settings: EngineSettings, layout: ShardLayout, dtype: torch.d
         * (spec.experts.experts_per_token if spec.experts else 1)
         * row_bytes
     )
-    num_sampled = max_sequences + MAX_DRAFT_ROWS * (settings.speculation != "off")
+    cache = layout.page.describe(dtype)
+    drafts = _limit_drafts(settings, spec, cache, device)
+    num_sampled = drafts.count_most_sampled(max_sequences) if drafts else max_sequences
     logits = 8 * max(num_sampled, 256) * spec.vocab_size * 4
     tables = 4 * count_adapter_slots(max_sequences) * (MAX_ADAPTER_PAGES + 2 * layout.num_entries)
-    cache, num_tokens = (
-        layout.page.describe(dtype),
-        max_sequences * choose_model_len(settings, spec),
-    )
+    num_tokens = max_sequences * choose_model_len(settings, spec)
     tokens = 4 * num_tokens + 4 * num_tokens // PAGE_TOKENS * (cache.pages_per_block + 3)
     copied_state = cache.state_pages * layout.page.count_elements(dtype) * dtype.itemsize
     # The activations twice: inside the graphs, and outside.

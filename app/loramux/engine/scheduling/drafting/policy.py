@@ -19,6 +19,8 @@ class DraftLimits:
     max_draft_tokens: int
     always: bool = False
     """Whether to draft whenever there is a guess, whatever it costs."""
+    remembers_answers: bool = True
+    """Whether a request's answer may guide later ones."""
     balanced_rows: int = 256
     """How many rows take a step as long to compute as one row's weights take to read."""
     dense_weights: int = 1
@@ -40,6 +42,12 @@ class DraftLimits:
         """None in a step that is near to being bound by arithmetic."""
         spare = int(self.balanced_rows / self.expert_density) - num_rows
         return min(spare if spare >= num_sampled else 0, MAX_DRAFT_ROWS)
+
+    def count_most_sampled(self, max_sequences: int) -> int:
+        """The most rows, drafts among them, that a step takes logits for."""
+        if self.always:
+            return max_sequences + MAX_DRAFT_ROWS
+        return max(n + self.count_spare_rows(n, n) for n in range(1, max_sequences + 1))
 
 
 class Acceptance:

@@ -165,7 +165,7 @@ class Speculator:
         """It has left its batch slot, for good or not."""
         self._states.pop(sequence, None)
         has_answer = len(sequence.token_ids) > sequence.num_prompt_tokens + 1
-        if sequence.finished and has_answer:
+        if sequence.finished and has_answer and self._limits.remembers_answers:
             self._answers.add(_owner(sequence), sequence.token_ids, sequence.num_prompt_tokens)
 
     def _gather(self, attempt: Attempt, rest: int) -> tuple[float, int]:

@@ -73,3 +73,18 @@ def test_graphs_run_again_and_the_device_is_nearly_empty_meanwhile():
         llm.wake_up()
         assert_matches_peft(llm, entries)
         assert llm._engine.status().counters.graph_steps
+
+
+@pytest.mark.gpu
+def test_the_threads_stacks_go_with_the_weights_and_come_back():
+    from cuda.bindings import driver
+
+    def count_stack_bytes():
+        return driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)[1]
+
+    with small_llm(cached_zoo().base("llama")) as llm:
+        awake_bytes = count_stack_bytes()
+        llm.sleep()
+        assert count_stack_bytes() < awake_bytes
+        llm.wake_up()
+        assert count_stack_bytes() == awake_bytes

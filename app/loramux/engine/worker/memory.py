@@ -6,6 +6,7 @@ sound. The addresses change, which means that CUDA graphs must be recorded anew.
 
 import gc
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal
 
 import torch
@@ -50,6 +51,26 @@ class Memory:
         for storage, _ in self._sizes:
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             yield from whole.split(_PIECE_BYTES)
+
+
+class ThreadStacks:
+    """CUDA sets a stack aside for each thread that the current GPU could run: 277 MB on an H100.
+
+    It enlarges them again for any kernel whose need is known from its code. If it refuses a new
+    size, they stay as they are.
+    """
+
+    def __init__(self) -> None:
+        from cuda.bindings import driver  # comes with torch's builds for CUDA
+
+        _, self._size = driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)
+        self._resize = partial(driver.cuCtxSetLimit, driver.CUlimit.CU_LIMIT_STACK_SIZE)
+
+    def give_back(self) -> None:
+        self._resize(0)
+
+    def take(self) -> None:
+        self._resize(self._size)
 
 
 def _find_storages(owner: object, device: torch.device) -> dict[int, torch.UntypedStorage]:

@@ -29,7 +29,7 @@ from loramux.engine.worker.copies import to_device
 from loramux.engine.worker.dora_gains import DoraGains
 from loramux.engine.worker.graphs import StepGraphs, plan_shapes
 from loramux.engine.worker.medusa import Medusa
-from loramux.engine.worker.memory import Memory
+from loramux.engine.worker.memory import Memory, ThreadStacks
 from loramux.engine.worker.pending import PendingResult
 from loramux.engine.worker.readers import Readers
 from loramux.engine.worker.row_by_row import RowByRowRunner
@@ -134,10 +134,12 @@ class Shard:
         # The tables go too. They may lie in gaps that loading the weights left, and torch gives
         # the device back only whole segments, which may be a GB each.
         tables = Memory(self.runner, device, "changing", apart_from=[model, self.pool])
-        self._memory = {
+        self._memory: dict[str, list[Memory | ThreadStacks]] = {
             WEIGHTS: [Memory(model, device, "constant")],
             POOL: [Memory(self.pool, device, "lost"), tables],
         }
+        if device.type == "cuda":
+            self._memory[WEIGHTS].append(ThreadStacks())
         pack = _choose_packer(settings, description, parts, self.fork_server)
         gains = DoraGains(parts)
         self._exchange = gains.exchange

@@ -77,7 +77,7 @@ def test_graphs_run_again_and_the_device_is_nearly_empty_meanwhile():
 
 @pytest.mark.gpu
 def test_the_threads_stacks_go_with_the_weights_and_come_back():
-    from cuda.bindings import driver
+    driver = pytest.importorskip("cuda.bindings.driver")
 
     def count_stack_bytes():
         return driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)[1]

@@ -4,9 +4,9 @@ Every view of a tensor shares its storage, so resizing that to nothing and back 
 sound. The addresses change, which means that CUDA graphs must be recorded anew.
 """
 
+import ctypes
 import gc
 from collections.abc import Iterator
-from functools import partial
 from typing import Literal
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 _CONTAINERS = (list, tuple, dict)
 _PIECE_BYTES = 2**26  # torch rounds each pinned allocation up to a power of two
+_LIMIT_STACK_SIZE = 0  # in the driver's `CUlimit`
 
 
 class Memory:
@@ -61,16 +62,14 @@ class ThreadStacks:
     """
 
     def __init__(self) -> None:
-        from cuda.bindings import driver  # comes with torch's builds for CUDA
-
-        _, self._size = driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)
-        self._resize = partial(driver.cuCtxSetLimit, driver.CUlimit.CU_LIMIT_STACK_SIZE)
+        self._driver, self._size = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()
+        self._driver.cuCtxGetLimit(ctypes.byref(self._size), _LIMIT_STACK_SIZE)
 
     def give_back(self) -> None:
-        self._resize(0)
+        self._driver.cuCtxSetLimit(_LIMIT_STACK_SIZE, ctypes.c_size_t(0))
 
     def take(self) -> None:
-        self._resize(self._size)
+        self._driver.cuCtxSetLimit(_LIMIT_STACK_SIZE, self._size)
 
 
 def _find_storages(owner: object, device: torch.device) -> dict[int, torch.UntypedStorage]:

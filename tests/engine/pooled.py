@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.zoo.adapters import _randomise
-from tests.zoo.bases import seeded
+from tests.zoo.bases import follow_swiglu_limit, seeded
 
 
 class Pooled(NamedTuple):
@@ -43,6 +43,7 @@ def save_embedder(base, folder, **lora):
 def _save(model, folder, **lora):
     import peft
 
+    follow_swiglu_limit(model)
     with warnings.catch_warnings(action="ignore"):
         config = peft.LoraConfig(**dict(r=4, target_modules="all-linear") | lora)
         tuned = peft.get_peft_model(model, config).eval()

@@ -111,6 +111,13 @@ def model_class(config: dict[str, Any]) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def follow_swiglu_limit(model: transformers.PreTrainedModel) -> None:
+    """Older releases of transformers fix the limit of gpt-oss's experts at 7."""
+    for module in model.modules():
+        if hasattr(module, "limit"):
+            module.limit = model.config.swiglu_limit
+
+
 def load_base(folder: Path, vocab_size: int | None = None) -> transformers.PreTrainedModel:
     """Load a base in float32. Resizing it to `vocab_size` gives any new tokens random rows."""
     config = json.loads((folder / "config.json").read_text())
@@ -119,9 +126,7 @@ def load_base(folder: Path, vocab_size: int | None = None) -> transformers.PreTr
     if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model = model_class(config).from_pretrained(folder, dtype=torch.float32, **options).float()
-    for module in model.modules():
-        if hasattr(module, "limit"):  # of gpt-oss's experts, which older releases fix at 7
-            module.limit = config["swiglu_limit"]
+    follow_swiglu_limit(model)
     original_size = model.config.get_text_config().vocab_size
     if vocab_size not in (None, original_size):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)

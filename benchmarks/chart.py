@@ -25,16 +25,16 @@ _MANY, _ONE = "traffic_W_L_C_S", "traffic_W_P_R_T_adapters_1"
 _OUTPUT, _PROMPT = "output tokens/s", "prompt tokens/s"
 ROWS = (
     Row("Chat, no adapters", ("W, no adapters",), "ours", "vllm_peer_base"),
-    Row("Chat, 1 adapter", ("W, 1 adapter",), "ours", "vllm_peer_one"),
-    Row("Chat, 64 adapters", ("W, 64 adapters",), "ours", "vllm_peer_uniform"),
-    Row("Chat, 212 adapters (Zipf)", ("W, Zipf, second pass",), "ours", "vllm_peer_zipf"),
-    Row("The same, from files", ("W, Zipf, first pass",), "ours", "vllm_peer_zipf"),
-    Row("Chat, 64 adapters, FP8", (f"W, {_OUTPUT}",), "quantized_fp8"),
-    Row("Chat, 64 adapters, int4", (f"W, {_OUTPUT}",), "quantized_int4"),
+    Row("Chat, 1 adapter", ("W", _OUTPUT), _ONE),
     Row("Chat with a penalty, 1 adapter", ("P", _OUTPUT), _ONE),
     Row("RL rollouts, 1 adapter", ("R", _OUTPUT), _ONE),
-    Row("Long documents, prompt tokens", ("L", _PROMPT), _MANY),
-    Row("Classification, prompt tokens", ("C", _PROMPT), _MANY),
+    Row("Chat, 64 adapters", ("W", _OUTPUT), _MANY),
+    Row("The same in FP8", ("W", _OUTPUT), f"{_MANY}_fp8"),
+    Row("The same in int4", (f"W, {_OUTPUT}",), "quantized_int4"),
+    Row("Long documents, 64 adapters", ("L", _PROMPT), _MANY),
+    Row("Classification, 64 adapters", ("C", _PROMPT), _MANY),
+    Row("Chat, 212 adapters (Zipf)", ("W, Zipf, second pass",), "ours", "vllm_peer_zipf"),
+    Row("The same, from files", ("W, Zipf, first pass",), "ours", "vllm_peer_zipf"),
 )
 
 

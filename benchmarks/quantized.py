@@ -13,7 +13,15 @@ import torch
 
 from benchmarks import fixtures
 from benchmarks.fixtures import LLAMA_8B, LLAMA_70B, adapter_name
-from benchmarks.measure import DECODE_BATCHES, Generate, Job, Report, decode_step_ms, timed
+from benchmarks.measure import (
+    DECODE_BATCHES,
+    Generate,
+    Job,
+    Report,
+    decode_step_ms,
+    timed,
+    tokens_per_s,
+)
 from loramux.bench.traffic import make_traffic
 
 _INT4 = dict(quant_method="gptq", bits=4, group_size=128, sym=True, desc_act=False)
@@ -24,18 +32,18 @@ _INT4["modules_in_block_to_quantize"] = [list(fixtures.PROJECTIONS)]
 class Case(NamedTuple):
     config: dict[str, Any]
     settings: dict[str, Any]
-    traffic: tuple[str, ...]
+    traffic: str = "W"
     num_adapters: int = 64
 
 
 CASES = {
-    "16-bit": Case(LLAMA_8B, {}, ("W", "L", "C")),
-    "fp8": Case(LLAMA_8B, {"quantization": "fp8"}, ("W", "L", "C")),
-    "int4": Case(LLAMA_8B | {"quantization_config": _INT4}, {}, ("W",)),
+    "16-bit": Case(LLAMA_8B, {}),
+    "fp8": Case(LLAMA_8B, {"quantization": "fp8"}),
+    "int4": Case(LLAMA_8B | {"quantization_config": _INT4}, {}),
     "70b": Case(
         LLAMA_70B | {"quantization_config": _INT4},
         {"max_batch_tokens": 1024},
-        ("128 of W",),
+        "128 of W",
         num_adapters=16,
     ),
 }
@@ -87,11 +95,8 @@ def main(report: Report, name: str, with_vllm: bool) -> None:
     for size in DECODE_BATCHES:
         if size <= len(names):
             report[f"decode ms, batch {size}"] = decode_step_ms(generate, names[:size])
-    for kind in case.traffic:
-        jobs, counts_prompts = draw_jobs(kind, len(names)), kind in ("L", "C")
-        num_tokens = sum(len(job.prompt) if counts_prompts else job.output_len for job in jobs)
-        unit = "prompt tokens/s" if counts_prompts else "output tokens/s"
-        report[f"{kind}, {unit}"] = round(num_tokens / timed(generate, jobs)[0])
+    jobs = draw_jobs(case.traffic, len(names))
+    report[f"{case.traffic}, output tokens/s"] = round(tokens_per_s(jobs, timed(generate, jobs)[0]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers report
 if not HAS_GPU:
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
+
+# Tests run shards as threads, and torch 2.11 crashes or spins if two threads tell gloo's flight
+# recorder of new groups at once. Its size is read on first use, so NCCL's and children's stay on.
+with mock.patch.dict(os.environ, TORCH_FR_BUFFER_SIZE="0"):
+    torch._C._distributed_c10d._dump_fr_trace()
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

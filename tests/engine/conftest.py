@@ -1,7 +1,29 @@
+import gc
 import threading
+import traceback
 from types import SimpleNamespace
 
 import pytest
+
+
+class ShardThread(threading.Thread):
+    """Stands in for a shard's process. If it fails, its connections close as a process's would."""
+
+    failure = None
+
+    def run(self):
+        try:
+            super().run()
+        except Exception:
+            self.failure = traceback.format_exc()  # the exception itself would hold them open
+        if self.failure:
+            gc.collect()
+
+    def wait(self, timeout=None):
+        self.join(timeout)
+
+    def poll(self):
+        return None if self.is_alive() else int(bool(self.failure))
 
 
 @pytest.fixture
@@ -10,12 +32,13 @@ def shards_in_threads(monkeypatch):
     threads = []
 
     def start(function, *arguments):
-        threads.append(threading.Thread(target=function, args=arguments, daemon=True))
+        threads.append(ShardThread(target=function, args=arguments, daemon=True))
         threads[-1].start()
-        return SimpleNamespace(wait=threads[-1].join)
+        return threads[-1]
 
     monkeypatch.setattr("loramux.engine.local.child", SimpleNamespace(start=start))
     yield
     for thread in threads:
         thread.join(30)
         assert not thread.is_alive()
+        assert not thread.failure, thread.failure

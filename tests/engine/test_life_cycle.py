@@ -14,7 +14,9 @@ import pytest
 import torch
 
 from loramux import SettingsError
+from loramux.concurrency import child
 from loramux.engine.worker import shard, sizing
+from loramux.errors import UnavailableError
 from loramux.models.parallel import TensorParallel
 from tests.engine.checks import GREEDY, assert_same, small_llm
 from tests.zoo import cached_zoo
@@ -62,6 +64,21 @@ def test_the_collectives_start_before_the_pool_is_sized_and_end_after_the_graphs
     with small_llm(cached_zoo().base("llama"), tensor_parallel=2) as llm:
         weakref.finalize(llm._engine.shards.local.runner, events.append, "graphs freed")
     assert list(dict.fromkeys(events)) == ["all_reduce", "count_pages", "graphs freed", "close"]
+
+
+@pytest.mark.parametrize(("num_shards", "failing"), [(2, 1), (4, 3)])
+def test_a_shard_that_ends_before_the_rendezvous_is_named_at_once(num_shards, failing, monkeypatch):
+    followers, start = [], child.start
+
+    def start_one_that_fails(function, settings, tp_rank, address):
+        call = (sys.exit, 3) if tp_rank == failing else (function, settings, tp_rank, address)
+        followers.append(start(*call))
+        return followers[-1]
+
+    monkeypatch.setattr(child, "start", start_one_that_fails)
+    with pytest.raises(UnavailableError, match=f"shard {failing} ended with status 3"):
+        small_llm(cached_zoo().base("llama"), tensor_parallel=num_shards)
+    assert None not in [follower.poll() for follower in followers]
 
 
 def test_a_second_ctrl_c_leaves_no_step_running_beside_the_next_call(monkeypatch, request):

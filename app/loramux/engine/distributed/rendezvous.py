@@ -52,6 +52,13 @@ class Rendezvous:
     def join(cls, address: Address, host: str) -> Self:
         return cls(TCPStore(*address, timeout=_START_TIMEOUT), address, host)
 
+    def arrive(self, tp_rank: int) -> None:
+        self.store.set(f"arrived/{tp_rank}", "")
+
+    def has_arrived(self, tp_rank: int) -> bool:
+        """Unlike connecting, this does not wait."""
+        return self.store.check([f"arrived/{tp_rank}"])
+
     def connect_channel(self, tp_rank: int, size: int) -> Channel:
         """For plans and other small messages. Unlike NCCL, gloo notices a shard that has died."""
         group = self._gloo("orders", tp_rank, size)

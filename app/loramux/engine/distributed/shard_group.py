@@ -146,6 +146,7 @@ def _start_shard(
     with torch.no_grad(), _selecting(device):
         channel, parallel = Channel(), TensorParallel()
         if rendezvous is not None:
+            rendezvous.arrive(tp_rank)  # only now, since selecting a full GPU fails
             channel = rendezvous.connect_channel(tp_rank, settings.tensor_parallel)
             parallel = rendezvous.connect_tensors(tp_rank, settings.tensor_parallel, device)
             parallel.take_buffers(device)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -24,15 +23,11 @@ from benchmarks.measure import (
     tokens_per_s,
     workload,
 )
+from benchmarks.output_check import Sample, check_sample
 from loramux import LLM, SamplingParams
 from loramux.adapters.ref import AdapterRef
 from loramux.bench.workload import make_workload
 from loramux.engine.messages import Request
-from loramux_kernels import reference
-
-# In bfloat16 two correct paths differ by rounding, so a greedy token of one may trail the other's
-# best by this much. A logit near 4 is rounded to 1/32; a wrong adapter costs whole units.
-LOGPROB_TOLERANCE = 0.25
 
 
 class Subject:
@@ -71,36 +66,6 @@ class Subject:
         torch.cuda.empty_cache()
 
 
-def check_sample(
-    report: Report, model: Path, sample: list[tuple[Job, list[int]]], **settings: Any
-) -> None:
-    """Score greedy outputs with the reference kernels, and again with the wrong adapters."""
-    with mock.patch("loramux.engine.worker.shard.select_kernels", return_value=reference):
-        subject = Subject(model, pool_bytes="8GiB", **settings)
-    names = [job.adapter for job, _ in sample]
-    subject.llm.load_adapters({name: model.parent / "adapters" / name for name in names if name})
-
-    def shortfalls(adapters: list[str | None]) -> list[float]:
-        """For each request, the most by which one of its tokens trails the likeliest."""
-        texts = [job.prompt + output for job, output in sample]
-        params = SamplingParams(max_tokens=0, prompt_logprobs=1)
-        results = subject.llm.generate(texts, params, adapters)
-        return [
-            max(
-                max(top.values()) - chosen for chosen, top in result.prompt_logprobs[-len(output) :]
-            )
-            for (_, output), result in zip(sample, results, strict=True)
-        ]
-
-    worst = max(shortfalls(names))
-    control = shortfalls([None if name else next(filter(None, names)) for name in names])
-    subject.close()
-    report["worst logprob shortfall against the references"] = round(worst, 3)
-    report["the same with the wrong adapter, least over requests"] = round(min(control), 3)
-    if not worst <= LOGPROB_TOLERANCE < min(control):
-        raise SystemExit("The timed runs' tokens are not the references'")
-
-
 class Benchmark:
     """Each public method is a case."""
 
@@ -110,7 +75,7 @@ class Benchmark:
         started_s = time.perf_counter()
         self.subject = Subject(self.model)
         report["start-up, s"] = round(time.perf_counter() - started_s, 1)
-        self.sample: list[tuple[Job, list[int]]] = []
+        self.sample: Sample = []
 
     def zipf(self) -> None:
         """First, so that no adapter has been seen."""

@@ -95,7 +95,8 @@ def main(report: Report, letters: list[str], num_adapters: int, fp8: bool, with_
         room = {"max_model_len": 16384, "kv_cache_memory_bytes": 36 * 2**30}
         engine = Peer(num_adapters, folders, enable_prefix_caching=True, **room, **settings)
     else:
-        from benchmarks.ours import Subject, check_sample
+        from benchmarks.ours import Subject
+        from benchmarks.output_check import check_sample
 
         engine = Subject(model, adapters=folders, prefix_cache=True, **settings)
     warm_up(engine, num_adapters)
@@ -103,9 +104,8 @@ def main(report: Report, letters: list[str], num_adapters: int, fp8: bool, with_
     for letter in letters:
         report[letter], streams = measure(engine, make_traffic(letter, num_adapters))
         if KINDS[letter].sampling == GREEDY:
-            sample += [(each.job, each.token_ids) for each in streams if len(each.token_ids) > 48][
-                :2
-            ]
+            long_enough = [each for each in streams if len(each.token_ids) > 48]
+            sample += [(each.job, each.token_ids) for each in long_enough[:2]]
     if sample and not with_vllm:
         engine.close()
         check_sample(report, model, sample, **settings)

@@ -1,11 +1,13 @@
 """The scheduler, the pool and the adapter manager, shaken on two-token pages."""
 
 import dataclasses
+import gc
 import random
 
 import pytest
 
 from loramux.adapters.ref import AdapterRef
+from loramux.adapters.store.gc_pause import pausing_gc
 from loramux.adapters.weights import HeadsShape
 from loramux.engine.scheduling.drafting.policy import DraftLimits
 from loramux.engine.scheduling.page_pool import PagePool
@@ -229,3 +231,15 @@ def test_forgetting_a_version_looks_at_its_own_pages_only():
     for page in range(500):
         prefixes.forget(Counted(page))
     assert pool.num_free == 500 and Counted.comparisons <= 4 * 500
+
+
+def test_parking_a_long_prefix_leaves_the_garbage_collector_nothing_new_to_walk():
+    pool = PagePool(2000)
+    prefixes, blocks = PrefixCache(pool), [(page,) for page in pool.allocate(2000)]
+    for block in blocks:
+        prefixes.offer(repr(block).encode(), block, None)
+    with pausing_gc():
+        before = len(gc.get_objects(0))
+        prefixes.release(blocks)
+        num_new = len(gc.get_objects(0)) - before
+    assert prefixes.num_idle == 2000 and num_new < 200

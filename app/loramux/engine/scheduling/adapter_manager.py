@@ -9,7 +9,6 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, Protocol
 
 from loramux.adapters.ref import AdapterRef
@@ -270,7 +269,7 @@ class AdapterManager:
         idle = adapter.resident and not adapter.num_running and adapter not in self._pins
         if idle and adapter not in self._idle:
             self._idle[adapter] = None
-            self._pool.park(adapter, adapter.pages, partial(self._evicted, adapter))
+            self._pool.park(adapter, adapter.pages, self._evicted)
         elif not idle and adapter in self._idle:
             del self._idle[adapter]
             self._pool.unpark(adapter)

@@ -184,8 +184,7 @@ class CacheManager:
         sequence.state = tuple(self._pool.allocate(self._shape.state_pages))
         table = self._shape.pages_per_block
         changes.grants += [
-            PageGrant(table, sequence.batch_slot, index, page)
-            for index, page in enumerate(sequence.state)
+            (table, sequence.batch_slot, index, page) for index, page in enumerate(sequence.state)
         ]
         if prefix.snapshot:
             changes.copies.append(self.snapshots.restore(sequence, prefix.snapshot))
@@ -231,4 +230,4 @@ class CacheManager:
         assert sequence.batch_slot is not None
         for index, block in enumerate(blocks, first):
             for table, page in enumerate(block, group.first_table):
-                changes.grants.append(PageGrant(table, sequence.batch_slot, index, page))
+                changes.grants.append((table, sequence.batch_slot, index, page))

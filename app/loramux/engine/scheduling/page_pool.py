@@ -2,6 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+Owner = TypeVar("Owner", bound=Hashable)
 
 
 class PagePool:
@@ -14,9 +17,9 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self._free = list(reversed(range(num_pages)))
-        self._parked: OrderedDict[Hashable, tuple[Sequence[int], Callable[[], None]]] = (
-            OrderedDict()
-        )
+        # Apart, since a pair for each cached block would have the garbage collector stall steps.
+        self._parked: OrderedDict[Hashable, Sequence[int]] = OrderedDict()
+        self._on_evict: dict[Hashable, Callable[[Any], None]] = {}
         self._num_parked = 0
 
     @property
@@ -38,23 +41,23 @@ class PagePool:
     def free(self, pages: Sequence[int]) -> None:
         self._free.extend(reversed(pages))
 
-    def park(self, owner: Hashable, pages: Sequence[int], on_evict: Callable[[], None]) -> None:
-        """Offer `pages` for eviction; `on_evict` tells the owner that they are gone."""
+    def park(self, owner: Owner, pages: Sequence[int], on_evict: Callable[[Owner], None]) -> None:
+        """Offer `pages` for eviction; `on_evict` is called with the owner once they are gone."""
         assert owner not in self._parked
-        self._parked[owner] = pages, on_evict
+        self._parked[owner], self._on_evict[owner] = pages, on_evict
         self._num_parked += len(pages)
 
     def unpark(self, owner: Hashable) -> None:
         """Hold the owner's pages again."""
-        pages, _ = self._parked.pop(owner)
-        self._num_parked -= len(pages)
+        self._num_parked -= len(self._parked.pop(owner))
+        del self._on_evict[owner]
 
     def is_parked(self, owner: Hashable) -> bool:
         return owner in self._parked
 
     def evict(self, owner: Hashable) -> None:
         """Free the owner's parked pages now."""
-        pages, on_evict = self._parked[owner]
+        pages, on_evict = self._parked[owner], self._on_evict[owner]
         self.unpark(owner)
         self.free(pages)
-        on_evict()
+        on_evict(owner)

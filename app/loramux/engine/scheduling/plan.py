@@ -29,13 +29,12 @@ class NewSequence:
     readout: Readout | None
 
 
-class PageGrant(NamedTuple):
-    """One write to a batch slot's block tables. The last table lists its recurrent state."""
+PageGrant = tuple[int, int, int, int]
+"""One write to the block tables: the table, the batch slot, the index, and the page to put there.
 
-    table: int
-    batch_slot: int
-    page_index: int
-    page: int
+The last table lists recurrent states. A long prompt has thousands of these, and the garbage
+collector would track named tuples.
+"""
 
 
 class PageCopy(NamedTuple):

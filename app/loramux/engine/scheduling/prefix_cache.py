@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Reversible
 from dataclasses import dataclass
-from functools import partial
 
 from loramux.engine.scheduling.page_pool import PagePool
 
@@ -57,6 +56,7 @@ class PrefixCache:
 
     def release(self, blocks: Reversible[Block]) -> None:
         """Give up some of a sequence's blocks, cached or private."""
+        drop = self._drop  # one object for them all
         # Last first, so that a prefix is evicted from its end and what remains is still of use.
         for block in reversed(blocks):
             cached = self._cached.get(block)
@@ -65,7 +65,7 @@ class PrefixCache:
                 continue
             cached.num_users -= 1
             if cached.num_users == 0:
-                self._pool.park(block, block, partial(self._drop, block))
+                self._pool.park(block, block, drop)
                 self.num_idle += len(block)
 
     def discard(self, key: bytes) -> None:
